@@ -1,0 +1,15 @@
+"""What tests of every folder share."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def unavailable(reason):
+    """Skip a test that this machine cannot run. CI must be able to run it, so there it fails."""
+    if os.environ.get("MUSASIM_TEST_NO_SKIPS"):
+        pytest.fail(f"CI must not skip this test: {reason}", pytrace=False)
+    pytest.skip(reason)
