@@ -1,0 +1,5 @@
+import sys
+
+from musasim.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,101 @@
+"""The public names, which `import musasim` offers."""
+
+from musasim.hardware.faults import Fault
+from musasim.interface.channel import Channel
+from musasim.interface.device import Device, DeviceProperties
+from musasim.interface.errors import (
+    ChannelError,
+    CheckError,
+    CompileError,
+    DeadlineError,
+    DeadlockError,
+    DeviceError,
+    LeakWarning,
+    MusasimError,
+    NicError,
+    OutOfMemoryError,
+    UnavailableError,
+    UnsupportedError,
+    UsageError,
+)
+from musasim.interface.kernel import Cost, In, InOut, Kernel, Out, Scalar
+from musasim.interface.memory import DeviceBuffer, DmaBuf, HostBuffer, IpcHandle
+from musasim.interface.nic import Nic
+from musasim.interface.patterns import (
+    Lane,
+    PingPongPattern,
+    PingPongResult,
+    StreamPattern,
+    StreamResult,
+)
+from musasim.interface.queues import CompletionQueue, QueuePair, Region, Span
+from musasim.interface.rank import Rank
+from musasim.interface.stream import Event, Stream
+from musasim.interface.verbs import (
+    Access,
+    Completion,
+    CompletionError,
+    Op,
+    PathConfig,
+    QpAddress,
+    QpConfig,
+    RemoteMemory,
+    Status,
+    Transport,
+)
+from musasim.launch import open, run
+
+__all__ = [
+    "Access",
+    "Channel",
+    "ChannelError",
+    "CheckError",
+    "CompileError",
+    "Completion",
+    "CompletionError",
+    "CompletionQueue",
+    "Cost",
+    "DeadlineError",
+    "DeadlockError",
+    "Device",
+    "DeviceBuffer",
+    "DeviceError",
+    "DeviceProperties",
+    "DmaBuf",
+    "Event",
+    "Fault",
+    "HostBuffer",
+    "In",
+    "InOut",
+    "IpcHandle",
+    "Kernel",
+    "Lane",
+    "LeakWarning",
+    "MusasimError",
+    "Nic",
+    "NicError",
+    "Op",
+    "Out",
+    "OutOfMemoryError",
+    "PathConfig",
+    "PingPongPattern",
+    "PingPongResult",
+    "QpAddress",
+    "QpConfig",
+    "QueuePair",
+    "Rank",
+    "Region",
+    "RemoteMemory",
+    "Scalar",
+    "Span",
+    "Status",
+    "Stream",
+    "StreamPattern",
+    "StreamResult",
+    "Transport",
+    "UnavailableError",
+    "UnsupportedError",
+    "UsageError",
+    "open",
+    "run",
+]

@@ -1,0 +1,71 @@
+"""The `musasim` command: finds the subcommand, and turns errors into messages."""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib import import_module
+from pathlib import Path
+
+from musasim import __version__
+from musasim.interface.errors import MusasimError, UsageError, suggestion
+
+PERFTEST_TOOLS = tuple(
+    f"ib_{verb}_{test}" for verb in ("send", "write", "read", "atomic") for test in ("bw", "lat")
+)
+# Each is a module of this package with `main(argv) -> int`, imported only when it runs.
+COMMANDS = {
+    "profile": "list the hardware profiles, or show one with its provenance",
+    "emulate": "run any program with stand-ins for the MUSA driver and compiler",
+}
+INTERRUPTED = 130
+BROKEN_PIPE = 141
+
+
+def usage() -> str:
+    lines = [
+        "usage: musasim COMMAND [OPTIONS]    (COMMAND --help says more)",
+        "",
+        "Commands use this machine's hardware; with --sim PROFILE they use a model of it.",
+        "",
+        "  ib_{send,write,read,atomic}_{bw,lat}",
+        f"  {'':<12}perftest's eight benchmarks, with its options and output",
+        *(f"  {name:<12}{summary}" for name, summary in COMMANDS.items()),
+    ]
+    return "\n".join(lines)
+
+
+def dispatch(argv: list[str]) -> int:
+    if not argv or argv[0] in ("-h", "--help", "help"):
+        print(usage(), file=sys.stdout if argv else sys.stderr)
+        return 0 if argv else 2
+    command, *rest = argv
+    if command in ("-V", "--version"):
+        print(f"musasim {__version__}")
+        return 0
+    if command in PERFTEST_TOOLS:
+        return int(import_module("musasim.cli.perftest").main(command, rest))
+    if command not in COMMANDS:
+        hint = suggestion(command, [*COMMANDS, *PERFTEST_TOOLS])
+        raise UsageError(f"unknown command {command!r}. {hint}")
+    return int(import_module(f"musasim.cli.{command}").main(rest))
+
+
+def main(argv: list[str] | None = None) -> int:
+    if argv is None:
+        called_as = Path(sys.argv[0]).name
+        argv = [called_as, *sys.argv[1:]] if called_as in PERFTEST_TOOLS else sys.argv[1:]
+    try:
+        status = dispatch(argv)
+        sys.stdout.flush()
+        return status
+    except MusasimError as error:
+        print(f"musasim: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("musasim: interrupted", file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes standard output once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return BROKEN_PIPE

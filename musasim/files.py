@@ -1,0 +1,83 @@
+"""Reading and writing users' files, in one way everywhere."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from musasim.interface.errors import UsageError
+
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: str | os.PathLike[str], limit: int) -> str:
+    """A text file of at most `limit` bytes, in any common encoding, with newlines as `\\n`."""
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > limit:
+        raise UsageError(f"{path} is larger than the limit of {limit >> 20} MiB")
+    return decode(data)
+
+
+def decode(data: bytes) -> str:
+    """Text from bytes whose encoding nobody stated."""
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
+    head = data[:256]
+    if encoding is None and head.count(0) > len(head) // 4:
+        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+    try:
+        text = data.decode(encoding or "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode(encoding or "cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str], mode: int = 0o666) -> Iterator[BinaryIO]:
+    """A file that takes `path`'s place when the block ends well, and otherwise leaves no trace."""
+    given = Path(path)
+    try:
+        if given.exists() and not given.is_file():
+            # A device or a pipe, such as /dev/stdout, must be written, never replaced.
+            with given.open("wb") as file:
+                yield file
+            return
+        target = given.resolve()
+        if target.exists():
+            mode = stat.S_IMODE(target.stat().st_mode)
+        partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}.partial")
+        try:
+            with open(partial, "xb", opener=lambda name, how: os.open(name, how, mode)) as file:
+                yield file
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def write_text(path: str | os.PathLike[str], text: str, mode: int = 0o666) -> None:
+    with replacing(path, mode) as file:
+        file.write(text.encode())
+
+
+def cache_folder(name: str) -> Path:
+    """Where to keep what can be built again. It may not exist yet, and may not be writable."""
+    root = os.environ.get("MUSASIM_CACHE")
+    if not root:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "musasim", name)
+    return Path(root, name)

@@ -1,0 +1,1 @@
+"""Descriptions of hardware, as data, and the costs that follow from them."""

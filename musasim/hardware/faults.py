@@ -1,0 +1,5 @@
+"""Faults that a simulated run can be asked to suffer."""
+
+
+class Fault:
+    pass

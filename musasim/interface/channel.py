@@ -1,0 +1,90 @@
+"""The small out-of-band channel between two processes."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from musasim.interface.errors import ChannelError, UsageError
+from musasim.interface.memory import IpcHandle
+from musasim.interface.resource import Resource
+from musasim.interface.verbs import QpAddress, RemoteMemory
+
+LARGEST_VALUE = 64 << 20
+_RECORDS = {record.__name__: record for record in (IpcHandle, QpAddress, RemoteMemory)}
+
+
+class Channel(Resource, ABC):
+    """A reliable stream of bytes."""
+
+    @abstractmethod
+    def send(self, data: bytes) -> None:
+        """Send in one write, without waiting for the peer to read."""
+
+    @abstractmethod
+    def recv(self, nbytes: int, *, timeout: float | None = None) -> bytes:
+        """Exactly `nbytes`. ChannelError if the peer closes first; a DeadlineError loses none."""
+
+    @abstractmethod
+    def peer_closed(self) -> bool:
+        """Whether the peer has gone, leaving nothing to read. It does not wait."""
+
+    def send_value(self, value: object) -> None:
+        """Send plain data: None, numbers, text, bytes, lists, tuples, dicts and our addresses."""
+        data = json.dumps(_encode(value)).encode()
+        if len(data) > LARGEST_VALUE:
+            raise UsageError(f"a channel carries values of up to {LARGEST_VALUE} bytes; use RDMA")
+        self.send(len(data).to_bytes(4) + data)
+
+    def recv_value(self, *, timeout: float | None = None) -> Any:
+        # JSON, not pickle: a peer must never be able to run code here.
+        length = int.from_bytes(self.recv(4, timeout=timeout))
+        try:
+            if length > LARGEST_VALUE:
+                raise ValueError(f"a length of {length}")
+            return _decode(json.loads(self.recv(length, timeout=timeout)))
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            raise ChannelError(f"the peer sent something that is not a value: {error}") from None
+
+
+class Listener(Resource, ABC):
+    """A TCP port that is being listened on."""
+
+    port: int
+
+    @abstractmethod
+    def accept(self, *, timeout: float | None = None) -> Channel: ...
+
+
+def _encode(value: Any) -> object:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if isinstance(value, bytes):
+        return ["bytes", value.hex()]
+    if isinstance(value, list | tuple):
+        return ["list" if isinstance(value, list) else "tuple", [_encode(item) for item in value]]
+    if isinstance(value, dict):
+        return ["dict", _encode(list(value.items()))]
+    if type(value) in _RECORDS.values():
+        return [type(value).__name__, _encode(dataclasses.asdict(value))]
+    raise UsageError(f"a channel carries plain data, not a {type(value).__name__}")
+
+
+def _decode(encoded: Any) -> Any:
+    if not isinstance(encoded, list):
+        return encoded
+    kind, content = encoded
+    if kind == "bytes":
+        return bytes.fromhex(content)
+    if kind in ("list", "tuple"):
+        items = [_decode(item) for item in content]
+        return items if kind == "list" else tuple(items)
+    if kind == "dict":
+        return dict(_decode(content))
+    return _RECORDS[kind](**_decode(content))

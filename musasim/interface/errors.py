@@ -1,0 +1,103 @@
+"""Every error that musasim raises on purpose. Each message names the cause and the mend."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import sys
+from collections.abc import Iterable
+from types import FrameType
+
+_PACKAGE = __file__.rsplit(os.sep, 2)[0] + os.sep
+
+
+class MusasimError(Exception):
+    """The base of them all. The command line prints it without a traceback."""
+
+
+class UsageError(MusasimError, ValueError):
+    """The caller's mistake: a bad argument, option or file."""
+
+
+class UnavailableError(MusasimError):
+    """A library, compiler or device is not on this machine."""
+
+
+class UnsupportedError(MusasimError):
+    """The device is there, but lacks the capability that was asked for."""
+
+
+class CompileError(MusasimError):
+    """A kernel's source did not compile; the message holds the compiler's log."""
+
+
+class DeviceError(MusasimError):
+    """The GPU driver refused a call. `code` is its error number."""
+
+    def __init__(self, message: str, code: int = 0) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class OutOfMemoryError(DeviceError, MemoryError):
+    """An allocation did not fit."""
+
+
+class NicError(MusasimError):
+    """Verbs refused a call. `errno` is its error number."""
+
+    def __init__(self, message: str, errno: int = 0) -> None:
+        super().__init__(message)
+        self.errno = errno
+
+
+class ChannelError(MusasimError):
+    """An out-of-band channel could not be opened, or its peer closed it or sent nonsense."""
+
+
+class DeadlineError(MusasimError, TimeoutError):
+    """A wait ran out of time."""
+
+
+class CheckError(MusasimError):
+    """The program did what hardware would punish, perhaps silently. `check` names the rule."""
+
+    def __init__(self, message: str, check: str = "") -> None:
+        super().__init__(message)
+        self.check = check
+
+
+class DeadlockError(CheckError):
+    """No simulated rank can move; the message says what each waits for."""
+
+
+class LeakWarning(UserWarning):
+    """A simulated rank ended with memory or verbs objects that it never closed."""
+
+
+def user_line(frame: FrameType | None = None) -> str:
+    """`file:line` of the innermost caller outside this package."""
+    frame = frame or sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def misuse(check: str, message: str) -> CheckError:
+    """A failed check, blamed on the user's current line."""
+    return CheckError(f"{user_line()}: {check}: {message}", check)
+
+
+def suggestion(name: str, choices: Iterable[str]) -> str:
+    """The sentence that follows "unknown X": the nearest choice, or else the choices."""
+    known = list(choices)
+    if nearest := difflib.get_close_matches(name, known, n=1, cutoff=0.5):
+        return f"Did you mean {nearest[0]!r}?"
+    shown = ", ".join(known[:12]) + (", ..." if len(known) > 12 else "")
+    return f"Choose from: {shown}." if known else "There is none to choose from."
+
+
+def require_range(what: str, value: int, low: int, high: int) -> None:
+    """Refuse anything but a whole number from `low` to `high`."""
+    if not hasattr(value, "__index__") or not low <= value <= high:
+        raise UsageError(f"{what} must be a whole number from {low} to {high}, not {value!r}")

@@ -1,0 +1,99 @@
+"""A kernel: device source, a NumPy twin and a cost, side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+
+class Param:
+    """One argument of a kernel."""
+
+    reads: ClassVar[bool] = False
+    writes: ClassVar[bool] = False
+
+    def __init__(self, dtype: DTypeLike) -> None:
+        self.dtype: np.dtype[Any] = np.dtype(dtype)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.dtype})"
+
+
+class Scalar(Param):
+    """A value. A structured dtype made with `align=True` passes a C struct."""
+
+
+class In(Param):
+    """A device buffer that the kernel only reads."""
+
+    reads = True
+
+
+class Out(Param):
+    """A device buffer that the kernel only writes."""
+
+    writes = True
+
+
+class InOut(Param):
+    """A device buffer that the kernel reads and writes."""
+
+    reads = writes = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cost:
+    """The work in one launch, from which a model of the GPU works out its time."""
+
+    bytes: float
+    """Read from device memory plus written to it."""
+    operations: float = 0
+    """A multiply-add counts as two."""
+    precision: str = "float32"
+    """The NumPy name of the type that the operations are done in, or `tf32` or `float8`."""
+    matrix: bool = False
+    """Whether they run on the matrix units."""
+    tiles: int = 0
+    """How many equal pieces the operations come in, a processor each; 0 if finely divisible."""
+    implementation: str = "musasim"
+    """Whose code it is: efficiency belongs to an implementation, not to the chip."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A model's time for a launch, and what bounds it."""
+
+    seconds: float
+    bound: str
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """Hardware compiles `source`; the simulator runs `twin` and charges `cost`."""
+
+    name: str
+    """The `extern "C" __global__` function in `source`."""
+    params: Sequence[Param]
+    source: str | Callable[[], str]
+    """In the subset that MUSA and CUDA share. A function is called only when it is compiled."""
+    twin: Callable[..., object]
+    """Takes the launch's arguments, buffers as flat arrays, and writes its results in place."""
+    cost: Cost | Callable[..., Cost] | None = None
+    """A function takes the launch's arguments. By default, each buffer is moved once."""
+
+    def text(self) -> str:
+        return self.source if isinstance(self.source, str) else self.source()
+
+    def cost_of(self, args: Sequence[Any]) -> Cost:
+        if self.cost is not None:
+            return self.cost if isinstance(self.cost, Cost) else self.cost(*args)
+        moved = sum(
+            arg.nbytes * (param.reads + param.writes)
+            for param, arg in zip(self.params, args, strict=True)
+            if arg is not None
+        )
+        return Cost(bytes=moved)

@@ -1,0 +1,178 @@
+"""Host and device memory. A buffer is a range of bytes in an allocation; slicing makes a view."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from musasim.interface.errors import UsageError, misuse
+from musasim.interface.resource import Resource
+
+if TYPE_CHECKING:
+    from musasim.interface.device import Device
+
+Bytes = NDArray[np.uint8]
+
+
+def byte_range(index: slice, nbytes: int, owner: object) -> tuple[int, int]:
+    """The offset and length of a slice. Unlike a list's, it is never clipped to fit."""
+    if not isinstance(index, slice) or index.step not in (None, 1):
+        raise UsageError(f"take a range of bytes from {owner}, as in [start:stop]")
+    start = 0 if index.start is None else int(index.start)
+    stop = nbytes if index.stop is None else int(index.stop)
+    if not 0 <= start <= stop <= nbytes:
+        raise misuse("out of bounds", f"bytes {start} to {stop} lie outside {owner}")
+    return start, stop - start
+
+
+class Allocation(Resource):
+    """What a backend allocates. Programs see it through buffers."""
+
+    def __init__(self, parent: Resource, address: int, nbytes: int, kind: str) -> None:
+        super().__init__(parent)
+        self.address = address
+        self.nbytes = nbytes
+        self.kind = kind
+
+    def __str__(self) -> str:
+        return f"the {self.nbytes}-byte {self.kind} allocation at {self.address:#x}"
+
+
+class HostAllocation(Allocation, ABC):
+    def __init__(self, parent: Resource, address: int, nbytes: int, pinned: bool) -> None:
+        super().__init__(parent, address, nbytes, "pinned host" if pinned else "host")
+        self.pinned = pinned
+
+    @abstractmethod
+    def _bytes(self) -> Bytes:
+        """All of it, as an array that stays safe to touch after the allocation is closed."""
+
+
+class DeviceAllocation(Allocation, ABC):
+    def __init__(self, device: Device, address: int, nbytes: int) -> None:
+        super().__init__(device, address, nbytes, f"GPU {device.ordinal}")
+        self.device = device
+
+    @abstractmethod
+    def _export_dmabuf(self, buffer: DeviceBuffer, pcie_mapping: bool) -> DmaBuf: ...
+
+    @abstractmethod
+    def _ipc_token(self) -> bytes: ...
+
+
+class Buffer:
+    """Closing a buffer, or any view of it, frees the whole allocation."""
+
+    __slots__ = ("_allocation", "_offset", "nbytes")
+
+    def __init__(self, allocation: Allocation, offset: int = 0, nbytes: int | None = None) -> None:
+        self._allocation = allocation
+        self._offset = offset
+        self.nbytes = allocation.nbytes if nbytes is None else nbytes
+
+    @property
+    def address(self) -> int:
+        return self._allocation.address + self._offset
+
+    @property
+    def closed(self) -> bool:
+        return self._allocation.closed
+
+    def close(self) -> None:
+        """Free the memory, once the GPU's queued work is done. Its regions are closed too."""
+        self._allocation.close()
+
+    def __getitem__(self, index: slice) -> Self:
+        start, nbytes = byte_range(index, self.nbytes, self)
+        return type(self)(self._allocation, self._offset + start, nbytes)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        if self.nbytes == self._allocation.nbytes:
+            return str(self._allocation)
+        return f"bytes {self._offset} to {self._offset + self.nbytes} of {self._allocation}"
+
+    def _count(self, dtype: np.dtype[Any]) -> int:
+        count, rest = divmod(self.nbytes, dtype.itemsize)
+        if rest:
+            raise UsageError(f"{self} is not a whole number of {dtype} values")
+        return count
+
+
+class HostBuffer(Buffer):
+    """Page-aligned host memory, which starts as zeros."""
+
+    __slots__ = ()
+    _allocation: HostAllocation
+
+    @property
+    def pinned(self) -> bool:
+        return self._allocation.pinned
+
+    def array(self, dtype: DTypeLike = np.uint8) -> NDArray[Any]:
+        """The memory itself, as a flat array."""
+        self._allocation._require_open()
+        self._count(np.dtype(dtype))
+        return self._allocation._bytes()[self._offset : self._offset + self.nbytes].view(dtype)
+
+
+@dataclass(frozen=True)
+class IpcHandle:
+    """Lets another rank on the same host reach a device buffer; send it over a channel."""
+
+    token: bytes
+    offset: int
+    nbytes: int
+
+
+class DeviceBuffer(Buffer):
+    """GPU memory. The CPU reaches it through copies alone."""
+
+    __slots__ = ()
+    _allocation: DeviceAllocation
+
+    @property
+    def device(self) -> Device:
+        return self._allocation.device
+
+    def read(self, dtype: DTypeLike = np.uint8) -> NDArray[Any]:
+        """Copy to a new flat array, after the work on the device's default stream."""
+        values = np.empty(self._count(np.dtype(dtype)), dtype)
+        self.device.stream.copy(values, self)
+        return values
+
+    def write(self, values: ArrayLike) -> None:
+        """Copy an array of the same size in, on the default stream, and wait for it."""
+        self.device.stream.copy(self, np.asarray(values))
+        self.device.stream.synchronize()
+
+    def export_dmabuf(self, *, pcie_mapping: bool = False) -> DmaBuf:
+        """A dma-buf for `Nic.register`. Raises UnsupportedError where the driver refuses."""
+        self._allocation._require_open()
+        return self._allocation._export_dmabuf(self, pcie_mapping)
+
+    def ipc_handle(self) -> IpcHandle:
+        self._allocation._require_open()
+        return IpcHandle(self._allocation._ipc_token(), self._offset, self.nbytes)
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise misuse("pointer mix-up", f"the CPU cannot read {self}; copy it out with .read()")
+
+
+class DmaBuf(Resource):
+    """A descriptor for the pages under `buffer`, which starts `offset` bytes into them."""
+
+    def __init__(self, buffer: DeviceBuffer, fd: int, offset: int) -> None:
+        super().__init__(buffer._allocation)
+        self.buffer = buffer
+        self.fd = fd
+        self.offset = offset

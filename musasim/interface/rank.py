@@ -1,0 +1,183 @@
+"""What a program is given: one process's clock, GPUs, NICs and channels to the other ranks.
+
+Every wait takes a `timeout` in seconds, and raises DeadlineError after it. With none, hardware
+waits DEFAULT_TIMEOUT, and the simulator until nothing can move. `math.inf` waits for ever.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from musasim.interface.channel import Channel, Listener
+from musasim.interface.device import LARGEST_ALLOCATION, Device
+from musasim.interface.errors import UsageError, require_range, suggestion
+from musasim.interface.memory import HostAllocation, HostBuffer
+from musasim.interface.nic import CmConnection, CmListener, Nic
+from musasim.interface.pci import same_bus_id
+from musasim.interface.queues import QueuePair
+from musasim.interface.resource import Resource
+from musasim.interface.verbs import PathConfig, Transport
+
+DEFAULT_TIMEOUT = 120.0
+Backend = Literal["hardware", "emulated", "simulated"]
+
+
+class Rank(Resource, ABC):
+    """Closing a rank closes all that it opened."""
+
+    backend: Backend
+    """For labelling results. A program has no other reason to look."""
+    timing_only = False
+    """Whether transfers and kernels leave the bytes alone, so that values mean nothing."""
+
+    def __init__(self, index: int, size: int, host: str, local_index: int) -> None:
+        super().__init__()
+        self.index = index
+        self.size = size
+        self.host = host
+        self.local_index = local_index
+        self._channels: dict[tuple[int, bool], Channel] = {}
+
+    def __str__(self) -> str:
+        return f"rank {self.index}"
+
+    @abstractmethod
+    def now(self) -> float:
+        """Seconds on this rank's monotonic clock."""
+
+    @abstractmethod
+    def sleep(self, seconds: float) -> None: ...
+
+    def alloc_host(self, nbytes: int) -> HostBuffer:
+        """Pageable host memory. It needs no GPU."""
+        self._require_open()
+        require_range("an allocation's size", nbytes, 1, LARGEST_ALLOCATION)
+        return HostBuffer(self._alloc_host(int(nbytes)))
+
+    @property
+    def devices(self) -> Sequence[Device]:
+        """This host's GPUs. With none, it raises UnavailableError and says why."""
+        return self._devices(None)
+
+    def device(self, which: int | str | None = None, *, dialect: str | None = None) -> Device:
+        """A GPU by ordinal or PCI address; by default, one for each rank of the host in turn."""
+        devices = self._devices(dialect)
+        if which is None:
+            return devices[self.local_index % len(devices)]
+        for device in devices:
+            bus_id = device.properties.pci.bus_id
+            if same_bus_id(which, bus_id) if isinstance(which, str) else which == device.ordinal:
+                return device
+        if isinstance(which, str):
+            bus_ids = [device.properties.pci.bus_id for device in devices]
+            raise UsageError(f"no GPU is at PCI address {which!r}. {suggestion(which, bus_ids)}")
+        raise UsageError(
+            f"No such device ID ({which}) exists in system: the GPUs are 0 to {len(devices) - 1}. "
+            f"Did you mean {max(0, min(which, len(devices) - 1))}?"
+        )
+
+    def emptiest_device(self) -> Device:
+        """The GPU with the most free memory."""
+        return max(self.devices, key=lambda device: device.free_memory())
+
+    @property
+    @abstractmethod
+    def nics(self) -> Sequence[Nic]:
+        """This host's RDMA NICs. With none, it raises UnavailableError and says why."""
+
+    def nic(self, name: str | None = None, *, near: Device | None = None) -> Nic:
+        """A NIC by name, or the nearest to a GPU; by default, one for each rank in turn."""
+        nics = self.nics
+        if name is not None:
+            names = [nic.name for nic in nics]
+            if name not in names:
+                raise UsageError(f"IB device {name} not found. {suggestion(name, names)}")
+            return nics[names.index(name)]
+        active = [nic for nic in nics if nic.port().state == "ACTIVE"] or nics
+        if near is None:
+            return active[self.local_index % len(active)]
+        return max(active, key=lambda nic: nic.properties.pci.nearness(near.properties.pci))
+
+    def channel(self, peer: int) -> Channel:
+        """The channel to another rank of this run."""
+        return self._channel(peer, internal=False)
+
+    def exchange(self, peer: int, value: object, *, timeout: float | None = None) -> Any:
+        """Swap plain data with a rank that does the same."""
+        channel = self._channel(peer, internal=True)
+        if self.index < peer:
+            channel.send_value(value)
+            return channel.recv_value(timeout=timeout)
+        theirs = channel.recv_value(timeout=timeout)
+        channel.send_value(value)
+        return theirs
+
+    def connect(self, qp: QueuePair, peer: int, path: PathConfig | None = None) -> None:
+        """Connect to the queue pair that `peer` passes, and wait until both can send."""
+        qp.connect(self.exchange(peer, qp.address), path)
+        self.exchange(peer, None)
+
+    def all_gather(self, value: object, *, timeout: float | None = None) -> list[Any]:
+        """Every rank's plain data, in rank order."""
+        if self.index:
+            root = self._channel(0, internal=True)
+            root.send_value(value)
+            return list(root.recv_value(timeout=timeout))
+        others = [self._channel(peer, internal=True) for peer in range(1, self.size)]
+        values = [value, *(other.recv_value(timeout=timeout) for other in others)]
+        for other in others:
+            other.send_value(values)
+        return values
+
+    def barrier(self, *, timeout: float | None = None) -> None:
+        self.all_gather(None, timeout=timeout)
+
+    @abstractmethod
+    def listen(self, port: int, *, address: str | None = None) -> Listener:
+        """Listen for TCP, on every IPv4 address or on one. Port 0 picks a free one."""
+
+    @abstractmethod
+    def dial(
+        self, host: str, port: int, *, source: str | None = None, timeout: float | None = None
+    ) -> Channel:
+        """Connect by TCP, trying again while nobody listens; ChannelError after `timeout`."""
+
+    @abstractmethod
+    def cm_listen(
+        self, port: int, *, address: str | None = None, transport: Transport = Transport.RC
+    ) -> CmListener:
+        """Listen for rdma_cm connections."""
+
+    @abstractmethod
+    def cm_resolve(
+        self,
+        host: str,
+        port: int,
+        *,
+        source: str | None = None,
+        tos: int | None = None,
+        transport: Transport = Transport.RC,
+        timeout: float | None = None,
+    ) -> CmConnection:
+        """Find the NIC and route that lead to an rdma_cm listener."""
+
+    def _channel(self, peer: int, *, internal: bool) -> Channel:
+        # Barriers have a channel of their own, so that a program's unread bytes cannot upset them.
+        self._require_open()
+        require_range("a peer's rank", peer, 0, self.size - 1)
+        if peer == self.index:
+            raise UsageError(f"{self} has no channel to itself")
+        if (peer, internal) not in self._channels:
+            self._channels[peer, internal] = self._open_channel(peer, internal)
+        return self._channels[peer, internal]
+
+    @abstractmethod
+    def _open_channel(self, peer: int, internal: bool) -> Channel: ...
+
+    @abstractmethod
+    def _devices(self, dialect: str | None) -> Sequence[Device]: ...
+
+    @abstractmethod
+    def _alloc_host(self, nbytes: int) -> HostAllocation: ...

@@ -1,0 +1,50 @@
+"""The life cycle that every resource shares."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Self
+
+from musasim.interface.errors import misuse
+
+
+class Resource:
+    """A context manager. `close()` is safe twice, and first closes what depends on this."""
+
+    def __init__(self, *parents: Resource | None) -> None:
+        self.closed = False
+        self._parents = [parent for parent in parents if parent is not None]
+        self._children: dict[Resource, None] = {}
+        for parent in self._parents:
+            parent._children[self] = None
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        # The stack unwinds youngest first, and goes on past a child that fails.
+        with ExitStack() as stack:
+            stack.callback(self._forget)
+            stack.callback(self._release)
+            for child in self._children:
+                stack.callback(child.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __str__(self) -> str:
+        return type(self).__name__
+
+    def _forget(self) -> None:
+        self.closed = True
+        for parent in self._parents:
+            parent._children.pop(self, None)
+
+    def _require_open(self) -> None:
+        if self.closed:
+            raise misuse("use after free", f"{self} is closed; close it after its last use")
+
+    def _release(self) -> None:
+        """Backend hook: give the thing back."""

@@ -1,0 +1,106 @@
+"""`run` and `open`: the one place that picks a backend."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, TypedDict, TypeVar, Unpack
+
+from musasim.interface.errors import UsageError, require_range, suggestion
+
+if TYPE_CHECKING:
+    from musasim.hardware.faults import Fault
+    from musasim.hardware.profile import Profile
+    from musasim.interface.rank import Rank
+    from musasim.sim.world import World
+
+Result = TypeVar("Result")
+MOST_RANKS = 4096
+
+
+class Options(TypedDict, total=False):
+    """What `run` and `open` take. All but `sim` matter to the simulator alone."""
+
+    sim: str | os.PathLike[str] | Profile | None
+    """A profile's name or file. By default $MUSASIM_SIM; with neither, hardware."""
+    overrides: Mapping[str, object]
+    """Profile parameters to change, as in `{"nic.link_rate": "100 Gb/s"}`."""
+    ranks_per_host: int
+    """By default each simulated rank has a host of its own."""
+    seed: int
+    timing_only: bool
+    checks: bool
+    faults: Sequence[Fault]
+    trace: str | os.PathLike[str] | None
+
+
+def run(
+    program: Callable[[Rank], Result], ranks: int | None = None, **options: Unpack[Options]
+) -> list[Result]:
+    """Call `program` once for each rank, and return the results in rank order.
+
+    Under mpirun, srun or torchrun this process is one rank of the launcher's job. Otherwise
+    hardware ranks are local processes. By default there is one rank, or the launcher's number.
+    """
+    if ranks is not None:
+        require_range("ranks", ranks, 1, MOST_RANKS)
+    if world := _world(ranks or 1, options):
+        return world.run(program)
+    from musasim.real.job import run_job
+
+    return run_job(program, ranks)
+
+
+def open(**options: Unpack[Options]) -> AbstractContextManager[Rank]:
+    """One rank, for scripts and notebooks. Under a launcher, this process's rank of the job."""
+    if world := _world(1, options):
+        return world.open()
+    from musasim.real.job import open_rank
+
+    return open_rank()
+
+
+def profile_for(options: Options) -> Profile | None:
+    """The profile that these options simulate, or None if they mean hardware."""
+    for name in options:
+        if name not in Options.__annotations__:
+            hint = suggestion(name, Options.__annotations__)
+            raise UsageError(f"unknown option {name!r}. {hint}")
+    sim = options.get("sim")
+    if sim is None:
+        sim = os.environ.get("MUSASIM_SIM") or None
+    if sim is None:
+        asked = [name for name, value in options.items() if value and name in _NEEDS_A_MODEL]
+        if asked:
+            raise UsageError(f"{_NEEDS_A_MODEL[asked[0]]} needs the simulator; add --sim s5000")
+        return None
+    from musasim.hardware.loading import load_profile
+
+    return load_profile(sim, options.get("overrides"))
+
+
+_NEEDS_A_MODEL = {
+    "overrides": "--set (overrides)",
+    "timing_only": "--timing-only",
+    "faults": "a fault",
+    "trace": "--trace",
+}
+
+
+def _world(ranks: int, options: Options) -> World | None:
+    profile = profile_for(options)
+    if profile is None:
+        return None
+    from musasim.sim.world import World
+
+    return World(
+        profile,
+        ranks,
+        ranks_per_host=options.get("ranks_per_host", 1),
+        seed=options.get("seed", 0),
+        timing_only=options.get("timing_only", False),
+        checks=options.get("checks", True),
+        faults=options.get("faults", ()),
+        trace=options.get("trace"),
+    )

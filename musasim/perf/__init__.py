@@ -1,0 +1,1 @@
+"""Benchmarks and their analysis, written once against the interface."""

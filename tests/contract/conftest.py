@@ -1,0 +1,41 @@
+"""One suite for every backend.
+
+A test asks for the fixture that names what it needs, and gets options for `musasim.run` or
+`musasim.open`: once for the simulator, and once for hardware if this machine has that. Naming
+hardware in MUSASIM_TEST_HARDWARE (`gpu`, `nic` or both) makes its absence a failure.
+"""
+
+import functools
+import os
+
+import pytest
+
+import musasim
+
+NEEDS = {"any_backend": (), "gpu": ("gpu",), "nic": ("nic",), "gpu_and_nic": ("gpu", "nic")}
+# Local processes share a host, so simulated ranks do too.
+SIMULATED = {"sim": "s5000", "ranks_per_host": 8}
+
+
+def count(kind, rank):
+    try:
+        return len(rank.devices if kind == "gpu" else rank.nics)
+    except musasim.UnavailableError:
+        return 0
+
+
+@functools.cache
+def machine_has(kind):
+    if kind in os.environ.get("MUSASIM_TEST_HARDWARE", ""):
+        return True
+    with musasim.open() as rank:
+        return count(kind, rank) > 0
+
+
+def pytest_generate_tests(metafunc):
+    for fixture, needs in NEEDS.items():
+        if fixture in metafunc.fixturenames:
+            backends = [pytest.param(SIMULATED, id="simulated")]
+            if all(map(machine_has, needs)):
+                backends.append(pytest.param({}, id="hardware"))
+            metafunc.parametrize(fixture, backends)
