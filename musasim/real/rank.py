@@ -1,0 +1,134 @@
+"""A rank on hardware: this process, with this host's clock, memory and devices."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import socket
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+
+from musasim.interface.channel import Channel, Listener
+from musasim.interface.device import Device
+from musasim.interface.errors import OutOfMemoryError, UsageError
+from musasim.interface.memory import Bytes, HostAllocation
+from musasim.interface.nic import CmConnection, CmListener, Nic
+from musasim.interface.rank import Rank
+from musasim.interface.verbs import Transport
+from musasim.real import tcp
+from musasim.real.deadline import Deadline
+from musasim.real.mesh import Mesh
+
+if TYPE_CHECKING:
+    from musasim.real.verbs.nic import VerbsNic
+
+
+class PageableAllocation(HostAllocation):
+    def __init__(self, rank: Rank, nbytes: int) -> None:
+        try:
+            pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise OutOfMemoryError(
+                f"cannot allocate {nbytes} bytes of host memory: {error.strerror}"
+            ) from None
+        self._array = np.frombuffer(pages, np.uint8)
+        super().__init__(rank, self._array.ctypes.data, nbytes, pinned=False)
+
+    def _bytes(self) -> Bytes:
+        return self._array
+
+    def _release(self) -> None:
+        # The pages are unmapped when the last array over them goes.
+        self._array = np.empty(0, np.uint8)
+
+
+class RealRank(Rank):
+    open_count: ClassVar[int] = 0
+
+    def __init__(
+        self, index: int = 0, size: int = 1, local_index: int = 0, mesh: Mesh | None = None
+    ) -> None:
+        super().__init__(index, size, socket.gethostname(), local_index)
+        self.backend = "emulated" if os.environ.get("MUSASIM_EMULATED") else "hardware"
+        self._mesh = mesh
+        self._started = time.perf_counter()
+        self._gpus: dict[str | None, Sequence[Device]] = {}
+        self._nics: Sequence[VerbsNic] = ()
+        RealRank.open_count += 1
+
+    def now(self) -> float:
+        return time.perf_counter() - self._started
+
+    def sleep(self, seconds: float) -> None:
+        if not 0 <= seconds < 2**32:
+            raise UsageError(f"a rank sleeps for zero or more seconds, not {seconds!r}")
+        time.sleep(seconds)
+
+    @property
+    def nics(self) -> Sequence[Nic]:
+        return self._verbs_nics()
+
+    def listen(self, port: int, *, address: str | None = None) -> Listener:
+        self._require_open()
+        return tcp.TcpListener(self, port, address)
+
+    def dial(
+        self, host: str, port: int, *, source: str | None = None, timeout: float | None = None
+    ) -> Channel:
+        self._require_open()
+        connection = tcp.dial(host, port, source, Deadline(timeout))
+        return tcp.SocketChannel(self, tcp.peer_name(connection), connection)
+
+    def cm_listen(
+        self, port: int, *, address: str | None = None, transport: Transport = Transport.RC
+    ) -> CmListener:
+        from musasim.real.verbs.cm import VerbsCmListener
+
+        return VerbsCmListener(self, self._verbs_nics(), port, address, transport)
+
+    def cm_resolve(
+        self,
+        host: str,
+        port: int,
+        *,
+        source: str | None = None,
+        tos: int | None = None,
+        transport: Transport = Transport.RC,
+        timeout: float | None = None,
+    ) -> CmConnection:
+        from musasim.real.verbs.cm import resolve
+
+        return resolve(self._verbs_nics(), host, port, source, tos, transport, Deadline(timeout))
+
+    def _verbs_nics(self) -> Sequence[VerbsNic]:
+        self._require_open()
+        if not self._nics:
+            from musasim.real.verbs.nic import open_nics
+
+            self._nics = open_nics(self)
+        return self._nics
+
+    def _open_channel(self, peer: int, internal: bool) -> Channel:
+        assert self._mesh is not None
+        return self._mesh.channel(self, peer, internal)
+
+    def _devices(self, dialect: str | None) -> Sequence[Device]:
+        self._require_open()
+        if dialect not in self._gpus:
+            from musasim.real.gpu import open_devices
+
+            # Asking for no dialect and for the one that is there must give the same objects.
+            devices = open_devices(self, dialect)
+            self._gpus[dialect] = self._gpus.setdefault(devices[0].properties.dialect, devices)
+        return self._gpus[dialect]
+
+    def _alloc_host(self, nbytes: int) -> HostAllocation:
+        return PageableAllocation(self, nbytes)
+
+    def _release(self) -> None:
+        RealRank.open_count -= 1
+        if self._mesh is not None:
+            self._mesh.close()
