@@ -1,0 +1,1 @@
+"""Kernels, and the functions that pick and launch them."""
