@@ -1,0 +1,167 @@
+"""A GPU behind its driver."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+
+from musasim.interface.device import Device, DeviceProperties
+from musasim.interface.errors import MusasimError, UsageError
+from musasim.interface.kernel import Kernel
+from musasim.interface.memory import DeviceAllocation, HostAllocation
+from musasim.interface.resource import Resource
+from musasim.interface.stream import Stream
+from musasim.real.gpu.abi import Attribute
+from musasim.real.gpu.driver import Context, Driver
+from musasim.real.gpu.functions import Modules
+from musasim.real.gpu.library import shared_ffi
+from musasim.real.gpu.memory import MappedAllocation, OwnAllocation, PinnedAllocation
+from musasim.real.gpu.stream import DriverStream
+from musasim.real.sysfs import pci_place
+
+_TEXT_BYTES = 256
+
+
+class DriverDevice(Device):
+    def __init__(self, rank: Resource, driver: Driver, ordinal: int) -> None:
+        self.driver = driver
+        self._handle: int = driver.fetch("DeviceGet", "int", ordinal)
+        super().__init__(rank, ordinal, _read_properties(driver, self._handle))
+        self.visitors: set[DriverDevice] = set()
+        """The other GPUs whose streams have used this one's memory."""
+        self._peers: set[DriverDevice] = set()
+        self._captures = 0
+        self._after_capture: list[Callable[[], object]] = []
+
+    @cached_property
+    def context(self) -> Context:
+        self._require_open()
+        return Context(self.driver, self._handle, str(self))
+
+    @cached_property
+    def modules(self) -> Modules:
+        return Modules(self.context, self.properties)
+
+    def free_memory(self) -> int:
+        self._require_open()
+        # A context takes memory on its GPU, so choosing among eight must not leave eight behind.
+        context = Context(self.driver, self._handle, str(self))
+        try:
+            return int(context.fetch("MemGetInfo", "size_t", shared_ffi().new("size_t*")))
+        finally:
+            context.let_go()
+
+    def synchronize(self) -> None:
+        self._require_open()
+        if self._captures:
+            raise UsageError("cannot synchronize while capturing a graph; do it before or after")
+        if self._in_use:
+            self.context.call("CtxSynchronize")
+
+    def load(self, *kernels: Kernel) -> None:
+        self._require_open()
+        self.modules.load(kernels)
+
+    def connect(self, peer: DriverDevice) -> None:
+        """Open the direct path between two GPUs. Without one, the driver copies by way of RAM."""
+        if peer in self._peers:
+            return
+        for one, other in ((self, peer), (peer, self)):
+            if self.driver.fetch("DeviceCanAccessPeer", "int", one._handle, other._handle):
+                # It may be open already, or the GPU may have no room for another peer.
+                one.context.attempt("CtxEnablePeerAccess", other.context.handle, 0)
+            one._peers.add(other)
+
+    def when_idle(self, release: Callable[[], object]) -> None:
+        """Give something back, after all the queued work that might use it."""
+        users = [device for device in (self, *self.visitors) if not device.closed]
+        for device in users:
+            if device._captures:
+                # Waiting would spoil the capture.
+                device._after_capture.append(lambda: self.when_idle(release))
+                return
+        try:
+            for device in users:
+                device.context.clean_up("CtxSynchronize")
+        finally:
+            release()
+
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        self._captures += 1
+        try:
+            yield
+        finally:
+            self._captures -= 1
+            waiting, self._after_capture = self._after_capture, []
+            for release in waiting:
+                release()
+
+    @property
+    def _in_use(self) -> bool:
+        return "context" in vars(self)
+
+    def _alloc(self, nbytes: int) -> DeviceAllocation:
+        return OwnAllocation(self, nbytes)
+
+    def _alloc_pinned(self, nbytes: int) -> HostAllocation:
+        return PinnedAllocation(self, nbytes)
+
+    def _open_ipc(self, token: bytes) -> DeviceAllocation:
+        return MappedAllocation(self, token)
+
+    def _create_stream(self) -> Stream:
+        return DriverStream(self)
+
+    def _release(self) -> None:
+        if self._in_use:
+            with ExitStack() as stack:
+                stack.callback(self.context.let_go)
+                self.modules.unload()
+
+
+def _read_properties(driver: Driver, device: int) -> DeviceProperties:
+    def attribute(which: Attribute) -> int:
+        return int(driver.fetch("DeviceGetAttribute", "int", which, device))
+
+    def optional(which: Attribute) -> int:
+        """Drivers refuse the attributes that are newer than they are."""
+        try:
+            return attribute(which)
+        except MusasimError:
+            return 0
+
+    def text(name: str) -> str:
+        ffi = shared_ffi()
+        characters = ffi.new("char[]", _TEXT_BYTES)
+        if not driver.has(name) or driver.attempt(name, characters, _TEXT_BYTES - 1, device):
+            return ""
+        return bytes(ffi.buffer(characters)[:]).partition(b"\0")[0].decode(errors="replace")
+
+    def bus_id_from_attributes() -> str:
+        domain, bus = optional(Attribute.PCI_DOMAIN), optional(Attribute.PCI_BUS)
+        return f"{domain:04x}:{bus:02x}:{optional(Attribute.PCI_DEVICE):02x}.0"
+
+    capability = f"{attribute(Attribute.CAPABILITY_MAJOR)}{attribute(Attribute.CAPABILITY_MINOR)}"
+    block = map(attribute, (Attribute.BLOCK_X, Attribute.BLOCK_Y, Attribute.BLOCK_Z))
+    grid = map(attribute, (Attribute.GRID_X, Attribute.GRID_Y, Attribute.GRID_Z))
+    return DeviceProperties(
+        name=text("DeviceGetName"),
+        dialect=driver.dialect.prefix,
+        arch=driver.dialect.arch_prefix + capability,
+        memory=driver.fetch("DeviceTotalMem", "size_t", device),
+        cache=optional(Attribute.CACHE),
+        processors=attribute(Attribute.PROCESSORS),
+        warp_size=attribute(Attribute.WARP_SIZE),
+        threads_per_block=attribute(Attribute.THREADS_PER_BLOCK),
+        threads_per_processor=attribute(Attribute.THREADS_PER_PROCESSOR),
+        shared_memory=max(
+            attribute(Attribute.SHARED_MEMORY), optional(Attribute.SHARED_MEMORY_OPT_IN)
+        ),
+        max_block=(next(block), next(block), next(block)),
+        max_grid=(next(grid), next(grid), next(grid)),
+        dmabuf=bool(optional(Attribute.DMA_BUF)) and driver.has("MemGetHandleForAddressRange"),
+        integrated=bool(optional(Attribute.INTEGRATED)),
+        pci=pci_place(text("DeviceGetPCIBusId") or bus_id_from_attributes()),
+    )
