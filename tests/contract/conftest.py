@@ -7,6 +7,7 @@ hardware in MUSASIM_TEST_HARDWARE (`gpu`, `nic` or both) makes its absence a fai
 
 import functools
 import os
+import warnings
 
 import pytest
 
@@ -39,3 +40,24 @@ def pytest_generate_tests(metafunc):
             if all(map(machine_has, needs)):
                 backends.append(pytest.param({}, id="hardware"))
             metafunc.parametrize(fixture, backends)
+
+
+@pytest.fixture
+def gpu_rank(gpu):
+    """Closing the rank frees what a test leaves open."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", musasim.LeakWarning)
+        with musasim.open(**gpu) as rank:
+            yield rank
+
+
+@pytest.fixture
+def device(gpu_rank):
+    return gpu_rank.device(0)
+
+
+@pytest.fixture
+def other_device(gpu_rank):
+    if len(gpu_rank.devices) < 2:
+        pytest.skip("this needs two GPUs")
+    return gpu_rank.device(1)

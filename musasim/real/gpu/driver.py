@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from musasim.interface.errors import (
@@ -156,7 +158,18 @@ class Context(Caller):
     def let_go(self) -> None:
         self.driver.attempt("DevicePrimaryCtxRelease", self._device)
 
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """For calls to the vendor's other libraries."""
+        if code := self._push(self.handle):
+            raise self.error(code, "CtxPushCurrent")
+        try:
+            yield
+        finally:
+            self._pop(self._popped)
+
     def attempt(self, name: str, *args: object) -> int:
+        # `current`, inlined: this is on the path of every launch.
         function = self.driver.function(name)
         if code := self._push(self.handle):
             return code
