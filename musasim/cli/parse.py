@@ -1,0 +1,163 @@
+"""`musasim parse`: benchmark logs in, measurement rows out."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import textwrap
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+
+from musasim import files
+from musasim.cli.common import BACKEND_LABELS, command_parser, print_json, print_table
+from musasim.interface.errors import UsageError
+from musasim.perf.measurements import (
+    CollectiveRow,
+    Facts,
+    GpuRow,
+    PerftestRow,
+    Reading,
+    Row,
+    read,
+)
+from musasim.perf.measurements.records import TOOLS, link_rate, operation_name
+from musasim.perf.spreadsheet import to_csv
+
+_MOST_PROBLEMS_SHOWN = 50
+# Titles as `print_table` takes them.
+_SHOWN: dict[type[Row], tuple[str, ...]] = {
+    PerftestRow: ("tool", "memory", "transport", ">mtu", ">qps", "bidirectional"),
+    CollectiveRow: ("operation", "gpu", ">nodes", ">ranks"),
+    GpuRow: ("gpu", "implementation", "op", "shape", "dtype"),
+}
+_OPTION_FOR = {
+    "tool": "--tool",
+    "link_gbps": "--link-rate",
+    "operation": "--operation",
+    "nodes": "--nodes",
+}
+
+
+def add_fact_options(parser: argparse.ArgumentParser) -> None:
+    """For every command that reads measurements."""
+    group = parser.add_argument_group("what the files omit (never replaces what they state)")
+    add = group.add_argument
+    add("--link-rate", dest="link_gbps", type=_rate, metavar="GBPS", help="a port's, as in 400")
+    add("--gpu", metavar="NAME", help="the GPU whose memory was used")
+    add("--nic", metavar="NAME", help="the NIC's model")
+    add("--transport", choices=("ib", "roce", "iwarp"))
+    add("--mtu", type=int, choices=(256, 512, 1024, 2048, 4096))
+    add("--tool", choices=TOOLS, metavar="TOOL", help="for a table without its header")
+    add("--qps", type=_count, metavar="N", help="queue pairs")
+    add("--operation", type=operation_name, metavar="NAME", help="as in all_reduce")
+    add("--nodes", type=_count, metavar="N")
+    add("--gpus-per-node", type=_count, metavar="N")
+    add("--nics-per-node", type=_count, metavar="N")
+    add("--dataset", metavar="NAME", help="by default, each file's name")
+
+
+def read_measurements(paths: Sequence[str], arguments: argparse.Namespace) -> Reading:
+    """Read with the options of `add_fact_options`, and report what was left out."""
+    facts = Facts(**{fact.name: getattr(arguments, fact.name) for fact in fields(Facts)})
+    reading = read(paths, facts)
+    problems = reading.problems
+    for problem in problems[:_MOST_PROBLEMS_SHOWN]:
+        message = f"{problem.file}:{problem.line}: line left out: {problem.message}"
+        print(f"musasim: {message}", file=sys.stderr)
+    if len(problems) > _MOST_PROBLEMS_SHOWN:
+        more = len(problems) - _MOST_PROBLEMS_SHOWN
+        print(f"musasim: {more} more left out; `musasim parse --json` lists all", file=sys.stderr)
+    return reading
+
+
+def main(argv: list[str]) -> int:
+    arguments = _parser().parse_intermixed_args(argv)
+    if arguments.json and arguments.csv:
+        raise UsageError("--json and --csv both print the rows; give one, or save CSV with -o FILE")
+    inputs = {Path(name).resolve() for name in arguments.files}
+    if arguments.output and Path(arguments.output).resolve() in inputs:
+        raise UsageError(f"{arguments.output} is one of the inputs; give -o another name")
+    reading = read_measurements(arguments.files, arguments)
+    rows = reading.rows
+    if not rows:
+        raise UsageError("no result could be used")
+    records = [row.standard_record() for row in rows]
+    if arguments.output:
+        files.write_text(arguments.output, to_csv(records))
+    if arguments.json:
+        problems = [
+            {"file": p.file, "line": p.line, "message": p.message} for p in reading.problems
+        ]
+        print_json(records, simulated=reading.simulated, problems=problems)
+    elif arguments.csv:
+        sys.stdout.write(to_csv(records))
+    elif arguments.output:
+        print(f"Wrote {len(rows)} rows to {arguments.output}.")
+    else:
+        _print_tables(rows, records)
+    if not arguments.json:
+        _print_remarks(reading)
+    return 1 if arguments.strict and reading.problems else 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = command_parser(
+        "parse",
+        "Read perftest, nccl-tests and mccl-tests logs, JSON and CSV into measurement rows.",
+    )
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    layouts = (
+        textwrap.fill(", ".join(kind.COLUMNS), 76, subsequent_indent="    ") for kind in _SHOWN
+    )
+    parser.epilog = "CSV layouts:\n  " + "\n  ".join(layouts)
+    parser.add_argument("files", nargs="+", metavar="FILE", help="`-` is standard input")
+    parser.add_argument("--csv", action="store_true", help="print CSV")
+    parser.add_argument("-o", "--output", metavar="FILE.csv", help="save CSV")
+    parser.add_argument("--strict", action="store_true", help="exit 1 if any line is left out")
+    add_fact_options(parser)
+    return parser
+
+
+def _print_tables(rows: Sequence[Row], records: Sequence[dict[str, object]]) -> None:
+    for kind, titles in _SHOWN.items():
+        titles = ("file", ">line", *titles, ">bytes", "metric", ">value", "unit")
+        cells = [
+            [_shown(record[title.removeprefix(">")]) for title in titles]
+            for row, record in zip(rows, records, strict=True)
+            if isinstance(row, kind)
+        ]
+        if cells:
+            print_table(titles, cells)
+
+
+def _shown(value: object) -> object:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:.7g}" if isinstance(value, float) else value
+
+
+def _print_remarks(reading: Reading) -> None:
+    if reading.simulated:
+        print(BACKEND_LABELS["simulated"], file=sys.stderr)
+    rows = reading.rows
+    unstated = [
+        option
+        for name, option in _OPTION_FOR.items()
+        if any(getattr(row, name, "") is None for row in rows)
+    ]
+    if unstated:
+        print(f"Not stated in every file; you can give: {', '.join(unstated)}", file=sys.stderr)
+
+
+def _rate(text: str) -> float:
+    try:
+        return link_rate(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"give Gb/s, as in 400 or 400G, not {text!r}") from None
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"give a whole number above 0, not {text!r}")
+    return int(text)

@@ -1,0 +1,28 @@
+"""Benchmark logs and tables, read into typed rows."""
+
+from musasim.perf.measurements.published import published
+from musasim.perf.measurements.reading import read, read_text
+from musasim.perf.measurements.rows import (
+    CollectiveRow,
+    Facts,
+    GpuRow,
+    PerftestRow,
+    Problem,
+    Reading,
+    Row,
+    independent,
+)
+
+__all__ = [
+    "CollectiveRow",
+    "Facts",
+    "GpuRow",
+    "PerftestRow",
+    "Problem",
+    "Reading",
+    "Row",
+    "independent",
+    "published",
+    "read",
+    "read_text",
+]

@@ -1,0 +1,283 @@
+"""One measured figure, of each of the three kinds, and where it was read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from typing import ClassVar, TypeVar
+
+# Each unit's quantity, and its size in bytes/s, seconds, messages/s or operations/s.
+UNITS = {
+    "Gb/s": ("bandwidth", 1e9 / 8),
+    "Mb/s": ("bandwidth", 1e6 / 8),
+    "TB/s": ("bandwidth", 1e12),
+    "GB/s": ("bandwidth", 1e9),
+    "MB/s": ("bandwidth", 1e6),
+    "GiB/s": ("bandwidth", 2.0**30),
+    "MiB/s": ("bandwidth", 2.0**20),
+    "s": ("time", 1.0),
+    "ms": ("time", 1e-3),
+    "us": ("time", 1e-6),
+    "usec": ("time", 1e-6),
+    "ns": ("time", 1e-9),
+    "Mpps": ("rate", 1e6),
+    "TFLOP/s": ("throughput", 1e12),
+    "GFLOP/s": ("throughput", 1e9),
+    "TOP/s": ("throughput", 1e12),
+}
+# Up to this size, two decimals of bandwidth say less than six of message rate.
+SMALL_MESSAGE = 256
+_FOLLOWS = {"bw_avg": "msg_rate", "lat_typical": "lat_avg", "lat_avg": "lat_p99"}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Measurement:
+    """What the kinds share. None means that the source does not say."""
+
+    COLUMNS: ClassVar[tuple[str, ...]]
+    """The kind's CSV layout."""
+    METRICS: ClassVar[Mapping[str, str]]
+    """Each metric's standard unit."""
+
+    metric: str
+    value: float
+    unit: str
+    """The source's own unit, a key of UNITS."""
+    bytes: int | None = None
+    dataset: str | None = None
+    source_url: str | None = None
+    notes: str | None = None
+    simulated: bool = False
+    file: str = ""
+    line: int = 0
+    other_columns: tuple[tuple[str, str], ...] = ()
+    """Columns of a user's CSV file that mean nothing to us."""
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    @property
+    def quantity(self) -> str:
+        """`bandwidth`, `time`, `rate` or `throughput`."""
+        return UNITS[self.unit][0]
+
+    @property
+    def si(self) -> float:
+        """The value in bytes/s, seconds, messages/s or operations/s."""
+        return self.value * UNITS[self.unit][1]
+
+    def in_own_unit(self, si: float) -> float:
+        return si / UNITS[self.unit][1]
+
+    def record(self) -> dict[str, object]:
+        """The row as plain data in its own unit: the layout's columns, then the others."""
+        record = {name: getattr(self, name) for name in COLUMN_NAMES[type(self)]}
+        return record | {name: text for name, text in self.other_columns if name not in record}
+
+    def standard_record(self) -> dict[str, object]:
+        """The same in Gb/s, microseconds, Mpps or TFLOP/s."""
+        unit = self.METRICS[self.metric]
+        value = self.value
+        if UNITS[unit] != UNITS[self.unit]:
+            value = float(f"{self.si / UNITS[unit][1]:.12g}")
+        original = {"original_value": self.value, "original_unit": self.unit}
+        return self.record() | {"value": value, "unit": unit} | original
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PerftestRow(Measurement):
+    """Send and write latency is half a round trip. Bidirectional figures sum both directions."""
+
+    COLUMNS: ClassVar[tuple[str, ...]] = (
+        *("dataset", "source_url", "nic", "link_gbps", "transport", "mtu", "memory", "tool"),
+        *("bytes", "qps", "bidirectional", "metric", "value", "unit", "notes"),
+    )
+    METRICS: ClassVar[Mapping[str, str]] = {
+        "bw_avg": "Gb/s",
+        "bw_unspecified": "Gb/s",
+        "msg_rate": "Mpps",
+        "lat_typical": "usec",
+        "lat_avg": "usec",
+        "lat_p99": "usec",
+        "lat_unspecified": "usec",
+    }
+
+    nic: str | None = None
+    link_gbps: float | None = None
+    transport: str | None = None
+    """`ib`, `roce` or `iwarp`."""
+    mtu: int | None = None
+    memory: str | None = None
+    """`host`, a GPU's name, or `GPU` where the log does not name it."""
+    tool: str | None = None
+    qps: int | None = None
+    bidirectional: bool = False
+    device: str | None = None
+    side: str | None = None
+    """`client` or `server`: the end that printed the row."""
+    connection: str | None = None
+    immediate: bool | None = None
+    dual_port: bool | None = None
+    iterations: int | None = None
+    """As printed: over all queue pairs, and in a timed run those of the measured window."""
+    duration_s: float | None = None
+    tx_depth: int | None = None
+    rx_depth: int | None = None
+    inline_size: int | None = None
+    outstanding_reads: int | None = None
+    cq_moderation: int | None = None
+    post_list: int | None = None
+    peak_gbps: float | None = None
+    min_us: float | None = None
+    max_us: float | None = None
+    echo: bool = False
+    """The same result again, as the other end or the JSON file printed it."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CollectiveRow(Measurement):
+    """`bytes` is nccl-tests' size or, for MoE operations, one token's message."""
+
+    COLUMNS: ClassVar[tuple[str, ...]] = (
+        *("dataset", "source_url", "gpu", "nodes", "gpus_per_node", "nic_gbps", "nics_per_node"),
+        *("intra_link", "operation", "bytes", "ranks", "metric", "value", "unit", "notes"),
+    )
+    METRICS: ClassVar[Mapping[str, str]] = {
+        "time": "us",
+        "busbw": "Gb/s",
+        "algbw": "Gb/s",
+        "rdma_bw": "Gb/s",
+        "nvlink_bw": "Gb/s",
+    }
+
+    gpu: str | None = None
+    nodes: int | None = None
+    gpus_per_node: int | None = None
+    nic_gbps: float | None = None
+    nics_per_node: int | None = None
+    intra_link: str | None = None
+    operation: str | None = None
+    ranks: int | None = None
+    dtype: str | None = None
+    iterations: int | None = None
+    algorithm: str | None = None
+    in_place_us: float | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GpuRow(Measurement):
+    """A copy, launch, operator or model. A product's `shape` is `MxNxK`, any batch first."""
+
+    COLUMNS: ClassVar[tuple[str, ...]] = (
+        *("dataset", "source_url", "gpu", "kind", "implementation", "op", "shape", "dtype"),
+        *("bytes", "ranks", "metric", "value", "unit", "notes"),
+    )
+    METRICS: ClassVar[Mapping[str, str]] = {
+        "time": "us",
+        "bandwidth": "Gb/s",
+        "busbw": "Gb/s",
+        "throughput": "TFLOP/s",
+    }
+
+    gpu: str | None = None
+    kind: str | None = None
+    implementation: str | None = None
+    op: str | None = None
+    shape: str | None = None
+    dtype: str | None = None
+    ranks: int | None = None
+
+
+Row = PerftestRow | CollectiveRow | GpuRow
+Entry = TypeVar("Entry", bound="Row | Problem")
+
+
+def _column_names(kind: type[Measurement]) -> tuple[str, ...]:
+    known = (*kind.COLUMNS, "other_columns")
+    return (*kind.COLUMNS, *(each.name for each in fields(kind) if each.name not in known))
+
+
+COLUMN_NAMES = {kind: _column_names(kind) for kind in (PerftestRow, CollectiveRow, GpuRow)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    """What the user knows and a file may omit. A fact never replaces what a file states."""
+
+    link_gbps: float | None = None
+    gpu: str | None = None
+    nic: str | None = None
+    transport: str | None = None
+    mtu: int | None = None
+    tool: str | None = None
+    qps: int | None = None
+    operation: str | None = None
+    nodes: int | None = None
+    gpus_per_node: int | None = None
+    nics_per_node: int | None = None
+    dataset: str | None = None
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A line that was left out. `row` holds its other columns, if only the figure is at fault."""
+
+    file: str
+    line: int
+    message: str
+    row: Row | None = None
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {self.message}"
+
+
+@dataclass
+class Reading:
+    """Everything found in some files, in order."""
+
+    entries: list[Row | Problem] = field(default_factory=list)
+
+    @property
+    def rows(self) -> list[Row]:
+        return [entry for entry in self.entries if not isinstance(entry, Problem)]
+
+    @property
+    def problems(self) -> list[Problem]:
+        return [entry for entry in self.entries if isinstance(entry, Problem)]
+
+    @property
+    def simulated(self) -> bool:
+        return any(row.simulated for row in self.rows)
+
+
+def independent(rows: Iterable[Row]) -> list[Row]:
+    """The rows to fit: of each result line the most telling figure, and no echo or empty size."""
+    kept: list[Row] = []
+    for result in by_result(rows):
+        first = result[0]
+        if first.bytes == 0 or (isinstance(first, PerftestRow) and first.echo):
+            continue
+        is_small = (first.bytes or math.inf) <= SMALL_MESSAGE
+        kept.append(next((row for row in result if is_small and row.metric == "msg_rate"), first))
+    return kept
+
+
+def by_result(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+    """Together, the figures that one line of perftest's table gave. All else stands alone."""
+    result: list[Entry] = []
+    for entry in entries:
+        if result and not _same_result(result[-1], entry):
+            yield result
+            result = []
+        result.append(entry)
+    if result:
+        yield result
+
+
+def _same_result(last: object, row: object) -> bool:
+    if not isinstance(last, PerftestRow) or not isinstance(row, PerftestRow):
+        return False
+    same_run = (last.file, last.bytes, last.iterations) == (row.file, row.bytes, row.iterations)
+    return same_run and row.iterations is not None and _FOLLOWS.get(last.metric) == row.metric
