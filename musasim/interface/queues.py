@@ -168,6 +168,13 @@ class QueuePair(ReceiveQueue, ABC):
         self._connect(peer, replace(path, mtu=mtu))
         self.peer = peer
 
+    def arrivals(self) -> int | None:
+        """A number that changes while the peer's requests arrive, where the NIC tells.
+
+        The target of writes and reads gets no completions, so this is its only sign of life.
+        """
+        return None
+
     def post_send(
         self,
         op: Op,
