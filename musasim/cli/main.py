@@ -15,6 +15,7 @@ PERFTEST_TOOLS = tuple(
 )
 # Each is a module of this package with `main(argv) -> int`, imported only when it runs.
 COMMANDS = {
+    "link": "put perftest's eight command names in a folder, for existing scripts",
     "parse": "read benchmark logs into measurement rows",
     "profile": "list the hardware profiles, or show one with its provenance",
     "emulate": "run any program with stand-ins for the MUSA driver and compiler",

@@ -1,0 +1,66 @@
+"""`musasim ib_write_bw` and its seven siblings."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import replace
+from typing import Any
+
+from musasim import __version__
+from musasim.perf.perftest.errors import PerftestError, Refusal
+from musasim.perf.perftest.options import usage
+from musasim.perf.perftest.parsing import parse_command
+from musasim.perf.perftest.settings import Settings
+
+UPSTREAM_VERSION = "6.29"
+
+
+def main(tool: str, argv: list[str]) -> int:
+    try:
+        command = parse_command(tool, argv)
+        if command.settings is not None:
+            _run(command.settings, command.launch)
+        elif command.query == "help":
+            print(usage(tool))
+        else:
+            print(f"Version: {UPSTREAM_VERSION}")
+            print(f"This is musasim {__version__}, which follows that perftest.", file=sys.stderr)
+    except PerftestError as error:
+        if error.stdout:
+            print(error.stdout, flush=True)
+        if error.stderr:
+            print(error.stderr, file=sys.stderr)
+        if not isinstance(error, Refusal):
+            raise
+        for note in getattr(error, "__notes__", ()):
+            print(f"musasim: {note}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _run(settings: Settings, given: dict[str, Any]) -> None:
+    from musasim import launch
+    from musasim.cli.common import BACKEND_LABELS, parse_overrides
+    from musasim.perf.perftest.api import play_both_ends, simulated_options
+    from musasim.perf.perftest.printer import Printer, check_limits
+    from musasim.perf.perftest.session import Session
+
+    simulation = simulated_options(
+        {
+            "sim": given.get("sim"),
+            "overrides": parse_overrides(given.get("set", ())),
+            "seed": given.get("seed", 0),
+            "trace": given.get("trace"),
+            "timing_only": given.get("timing_only", False),
+        }
+    )
+    if simulation is not None:
+        settings = replace(settings, server=settings.server or "simulated")
+        print(BACKEND_LABELS["simulated"], file=sys.stderr)
+        rows = play_both_ends(settings, Printer(settings), simulation)
+    else:
+        with launch.open() as rank:
+            if rank.backend != "hardware":
+                print(BACKEND_LABELS[rank.backend], file=sys.stderr)
+            rows = Session(rank, settings, Printer(settings)).run()
+    check_limits(settings, rows)

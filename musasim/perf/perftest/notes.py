@@ -1,0 +1,41 @@
+"""What we say about a result, on standard error. Every note about a row comes from here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from musasim.perf.perftest.rows import BandwidthRow, Row
+from musasim.perf.perftest.settings import MOST_PEAK_ITERATIONS, Settings
+
+
+def about(row: Row, settings: Settings) -> Iterator[str]:
+    """Sizes that get the same note share one line."""
+    if row.limit:
+        yield f"limited by {row.limit}."
+    if settings.duration is not None and not settings.infinite:
+        window = settings.duration - 2 * settings.margin
+        yield (
+            f"#iterations counts the measured window alone: {window} s of the "
+            f"{settings.duration} s, between margins of {settings.margin} s (-f)."
+        )
+    if isinstance(row, BandwidthRow):
+        yield from _about_bandwidth(row, settings)
+
+
+def _about_bandwidth(row: BandwidthRow, settings: Settings) -> Iterator[str]:
+    if row.peak_gbps is None:
+        yield f"a peak of 0.00 means not measured: {_why_no_peak(settings)}."
+    if settings.bidirectional and settings.infinite:
+        yield "as upstream, the row is twice this end's direction, not the measured sum."
+    elif settings.bidirectional and settings.uses_receives and not settings.counted:
+        yield "as upstream, the row is this end's direction alone; add the peer's."
+
+
+def _why_no_peak(settings: Settings) -> str:
+    if settings.no_peak:
+        return "-N turns it off"
+    if not settings.counted:
+        return "a timed run keeps no time stamps"
+    if settings.iterations > MOST_PEAK_ITERATIONS:
+        return f"it needs -n {MOST_PEAK_ITERATIONS} or less"
+    return "there are too many messages" if settings.sends else "only the sender can measure it"

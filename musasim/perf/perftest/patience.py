@@ -1,0 +1,77 @@
+"""How long to wait for a peer that may be busy, and may be suspended."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from musasim.interface.queues import QueuePair
+from musasim.interface.rank import Rank
+from musasim.perf.perftest.settings import Settings
+
+# No working path is slower than these.
+_SLOWEST_SHARE_OF_LINK = 0.01
+_SLOWEST_BYTES_A_SECOND = 10e6
+_SLOWEST_MESSAGE = 100e-6
+_SLOWEST_PEAK_PAIR = 20e-9
+_SLOWEST_FILL_A_SECOND = 50e6
+
+
+class Patience:
+    """A deadline that starts again whenever the peer's requests are seen to arrive.
+
+    Some NICs never show arrivals. So until one is seen, the peer also gets `unseen` seconds.
+    """
+
+    def __init__(
+        self, rank: Rank, seconds: float, unseen: float = 0, qps: Sequence[QueuePair] = ()
+    ) -> None:
+        self._rank = rank
+        self._seconds = seconds
+        self._unseen = unseen
+        # A query may cost a firmware command, and the loop visits every QP in turn anyway.
+        self._watched = [*qps[:1], *qps[1:][-1:]]
+        self._arrivals = self._sample()
+        self._last_sign = rank.now()
+
+    @property
+    def silent_seconds(self) -> float:
+        return self._rank.now() - self._last_sign
+
+    def next_wait(self) -> float:
+        """Seconds to wait before asking again; 0 once the deadline has passed."""
+        if (arrivals := self._sample()) != self._arrivals:
+            self._arrivals, self._last_sign, self._unseen = arrivals, self._rank.now(), 0
+        left = self._seconds + self._unseen - self.silent_seconds
+        if left < 1e-4:
+            return 0
+        return min(left, self._seconds / 4) if self._watched else left
+
+    def _sample(self) -> list[int | None]:
+        return [qp.arrivals() for qp in self._watched]
+
+
+def slowest_transfer(nbytes: int, link_rate: float) -> float:
+    return nbytes / (link_rate / 8 * _SLOWEST_SHARE_OF_LINK or _SLOWEST_BYTES_A_SECOND)
+
+
+def slowest_run(settings: Settings, link_rate: float) -> float:
+    """The longest that the peer could need for the test that these settings describe."""
+    if settings.infinite:
+        return math.inf
+    if settings.duration is not None:
+        return settings.duration
+    messages = settings.iterations * settings.qps
+    transfer = slowest_transfer(messages * sum(settings.sizes), link_rate)
+    return transfer + messages * len(settings.sizes) * _SLOWEST_MESSAGE
+
+
+def slowest_upstream_peak(settings: Settings) -> float:
+    """Upstream falls silent while it tries every pair of a post and a completion."""
+    messages = settings.iterations * settings.qps if settings.measures_peak else 0
+    return messages**2 / 2 / settings.cq_mod / settings.post_list * _SLOWEST_PEAK_PAIR
+
+
+def slowest_setup(settings: Settings) -> float:
+    """Upstream fills its buffers with random bytes before it sends its addresses."""
+    return 2 * settings.qps * settings.size / _SLOWEST_FILL_A_SECOND

@@ -1,0 +1,89 @@
+"""Readers of options' values, which refuse in upstream's words."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from typing import TypeAlias
+
+from musasim.perf.perftest.errors import Refusal, parser_refusal
+
+Reader: TypeAlias = Callable[[str], object]
+
+LARGEST_INT = 2**31 - 1
+_C_INTEGER = re.compile(r"\s*([+-]?)(?:0[xX]([0-9a-fA-F]+)|(0[0-7]*)|([1-9][0-9]{0,99}))")
+_SUFFIXES = {"K": 2**10, "M": 2**20}
+
+
+def c_integer(text: str) -> int | None:
+    """As C's strtol reads it, in base 16 after `0x` and 8 after `0`; None if anything is left."""
+    match = _C_INTEGER.fullmatch(text)
+    if match is None:
+        return None
+    sign, hexadecimal, octal, decimal = match.groups()
+    value = int(hexadecimal, 16) if hexadecimal else int(octal, 8) if octal else int(decimal)
+    return -value if sign == "-" else value
+
+
+def integer(
+    name: str,
+    low: int,
+    high: int = LARGEST_INT,
+    *,
+    c_type: str = "int",
+    too_low: str = "",
+    too_high: str = "",
+) -> Reader:
+    def read(text: str) -> int:
+        value = c_integer(text)
+        if value is None:
+            raise parser_refusal(f" {name} argument {text} should be {c_type}")
+        if not low <= value <= high:
+            special = too_low if value < low else too_high
+            raise parser_refusal(special or f" {name} should be between {low} and {high}")
+        return value
+
+    return read
+
+
+def non_negative(name: str, high: int = LARGEST_INT) -> Reader:
+    return integer(name, 0, high, too_low=f" {name} must be non-negative int")
+
+
+def message_size(text: str) -> int:
+    factor = _SUFFIXES.get(text[-1:], 1)
+    value = c_integer(text[:-1] if factor > 1 else text)
+    if value is not None and 1 <= value * factor <= LARGEST_INT:
+        return value * factor
+    words = f" Message Size should be between 1 and {LARGEST_INT}"
+    if value is None:
+        # Upstream would read "8k" as 8 bytes, and "1G" as one.
+        words += f"\n {text!r} is not a size: the suffixes are K and M, in capitals"
+    raise parser_refusal(words)
+
+
+def real(words: str, low: float) -> Reader:
+    def read(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not value >= low:
+            raise parser_refusal(words)
+        return value
+
+    return read
+
+
+def seconds(option: str) -> Reader:
+    return real(f" --{option} takes a positive number of seconds, or inf", 1e-3)
+
+
+def choice(choices: tuple[str, ...], words: str, *, trailer: bool) -> Reader:
+    def read(text: str) -> str:
+        if text not in choices:
+            raise parser_refusal(words) if trailer else Refusal(words.strip(), stderr=words)
+        return text
+
+    return read
