@@ -7,6 +7,7 @@ import sys
 import textwrap
 from collections.abc import Sequence
 from dataclasses import fields
+from itertools import groupby
 from pathlib import Path
 
 from musasim import files
@@ -95,7 +96,7 @@ def main(argv: list[str]) -> int:
     elif arguments.output:
         print(f"Wrote {len(rows)} rows to {arguments.output}.")
     else:
-        _print_tables(rows, records)
+        _print_tables(rows)
     if not arguments.json:
         _print_remarks(reading)
     return 1 if arguments.strict and reading.problems else 0
@@ -119,16 +120,13 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _print_tables(rows: Sequence[Row], records: Sequence[dict[str, object]]) -> None:
-    for kind, titles in _SHOWN.items():
-        titles = ("file", ">line", *titles, ">bytes", "metric", ">value", "unit")
-        cells = [
-            [_shown(record[title.removeprefix(">")]) for title in titles]
-            for row, record in zip(rows, records, strict=True)
-            if isinstance(row, kind)
-        ]
-        if cells:
-            print_table(titles, cells)
+def _print_tables(rows: Sequence[Row]) -> None:
+    for (file, kind), group in groupby(rows, key=lambda row: (row.file, type(row))):
+        titles = (">line", *_SHOWN[kind], ">bytes", "metric", ">value", "unit")
+        records = (row.standard_record() for row in group)
+        print(file)
+        print_table(titles, ([_shown(record[t.lstrip(">")]) for t in titles] for record in records))
+        print()
 
 
 def _shown(value: object) -> object:

@@ -15,7 +15,7 @@ _NAMES = (
     r"all_?reduce|all_?gather|reduce_?scatter|all_?to_?allv?|send_?recv|broadcast|reduce|gather"
 )
 _PROGRAM = re.compile(rf"{_NAMES}|scatter|hypercube")
-_COMMAND = re.compile(r"\b(\w{1,30})_(?:perf|test)(?:_mpi)?\b|musasim collective (\w+)")
+_COMMAND = re.compile(r"\b(\w{1,30})_(?:perf|test)(?:_mpi)?\b(?![.:])|musasim collective (\w+)")
 _SETTINGS = re.compile(r"nThread \d+ nGpus \d+")
 _ITERATIONS = re.compile(r"(?<!warmup )(?<!agg )iters: (\d{1,9})")
 _DEVICE = re.compile(
@@ -24,7 +24,7 @@ _DEVICE = re.compile(
 )
 _TITLES = re.compile(r"\b(?:size[ ,;]+count|bytes[ ,;]+N)[ ,;].{0,60}time[ ,;]+algbw")
 _LIBRARY_MESSAGE = re.compile(r"[^\s:]{0,80}:\d+:\d+ \[\d+\] (?:\S+ )?[NRM]CCL (?:INFO|WARN).*")
-_VERSION = re.compile(r"\b([NRM]CCL) version:? (\d[\d.]{0,12}\d)")
+_VERSION = re.compile(r"\b([NRM]CCL) version ?:? (\d[\d.]{0,12}\d)")
 _TYPE = re.compile("|".join(sorted(ELEMENT_BYTES, key=len, reverse=True)))
 _DISAGREEMENT = 0.03
 
@@ -59,7 +59,7 @@ class CollectiveLog:
                 self._library = f"{version[1]} {version[2]}"
             return self._take_interrupted(line, text)
         if settings := _SETTINGS.search(text):
-            run = self._stream_for_header(text[: settings.start()]).run
+            run = self._stream_for_header(text[: settings.start()], is_first_line=True).run
             if iterations := _ITERATIONS.search(text):
                 run.iterations = int(iterations[1])
         elif device := _DEVICE.search(text):
@@ -71,10 +71,8 @@ class CollectiveLog:
             self._start_table(text[: titles.start()], text[titles.start() :])
         elif "Avg bus bandwidth" in text or "Out of bounds values" in text:
             self._streams.get(re.split("Avg bus|Out of", text)[0]).has_titles = False
-        elif (command := _COMMAND.search(text)) and self._note_command(text, command):
-            pass
-        else:
-            return self._take_result(line, text)
+        elif not self._take_result(line, text):
+            return self._note_command(text)
         return True
 
     def refuse(self, line: int, message: str) -> None:
@@ -87,8 +85,9 @@ class CollectiveLog:
                 stream.run.rows(stream.results, self._facts, self._file, self._library)
             )
 
-    def _note_command(self, text: str, command: re.Match[str]) -> bool:
-        if not command[2] and not _PROGRAM.fullmatch(command[1]):
+    def _note_command(self, text: str) -> bool:
+        command = _COMMAND.search(text)
+        if command is None or not (command[2] or _PROGRAM.fullmatch(command[1])):
             return False
         operation = operation_name(command[1] or command[2])
         if "concluded" in text:
@@ -97,28 +96,21 @@ class CollectiveLog:
             self._announced = operation
         return True
 
-    def _stream_for_header(self, prefix: str) -> _Stream:
-        """A header line after results starts a run; so does one from a host not heard yet."""
-        stream = self._streams.own(prefix)
-        is_counter = not re.search(r"[A-Za-z:\]]", prefix)
-        if stream is None and (is_counter or (len(self._all) == 1 and not self._is_used())):
-            stream = self._streams.start(prefix, self._streams.latest)
-        if stream is None or stream.results:
+    def _stream_for_header(self, prefix: str, is_first_line: bool = False) -> _Stream:
+        """A header's first line starts a run, and so does any of its lines after results."""
+        stream = self._streams.get(prefix)
+        if is_first_line or stream.results:
             stream = self._streams.start(prefix, _Stream(CollectiveRun()))
             self._all.append(stream)
         stream.run.operation = self._announced or stream.run.operation
         return stream
 
-    def _is_used(self) -> bool:
-        run = self._all[0].run
-        return bool(run.hosts or run.iterations or self._all[0].has_titles)
-
     def _start_table(self, prefix: str, titles: str) -> None:
         before = self._streams.get(prefix)
-        stream = self._stream_for_header(prefix)
-        if before.has_titles and before.results and self._streams.own(prefix) is stream:
-            stream.run.hosts = stream.run.hosts or before.run.hosts
-            stream.run.gpu = stream.run.gpu or before.run.gpu
+        is_another_hosts = before.has_titles and self._streams.own(prefix) is None
+        stream = self._streams.start(prefix, self._stream_for_header(prefix, is_another_hosts))
+        if before.has_titles and not is_another_hosts:  # The titles again, within one job.
+            stream.run.hosts, stream.run.gpu = before.run.hosts, before.run.gpu
         names = words_of(titles)
         stream.has_titles = True
         stream.times_the_cpu = "cputime" in names

@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from decimal import Decimal
+from unicodedata import normalize
 
 _PLAIN = re.compile(r"[-+]?(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:[eE][-+]?\d{1,3})?", re.ASCII)
 _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?:(?:,\d{2})*,\d{3}|(?:[.,]\d{3})+)")
-_GROUP_SPACE = re.compile(r"(?<=\d)[ '_\u00a0\u2009\u202f\u2019](?=\d{3}(?!\d))")
+_GROUP_SPACE = re.compile(r"(?<=\d)[ '_\u2019](?=\d{3}(?!\d))")
 _SIZE = re.compile(r"(\d{1,15}) ?(?:([KMGT])(?:i?B)?|B|bytes)", re.IGNORECASE)
 _LARGEST_COUNT = 2**63
 
@@ -59,7 +60,7 @@ def _printed(text: str) -> Decimal:
 
 
 def _decimal(text: str, mark: str | None) -> Decimal:
-    digits = _GROUP_SPACE.sub("", text[:100].strip()).replace("\u2212", "-")
+    digits = _GROUP_SPACE.sub("", normalize("NFKC", text[:100]).strip()).replace("\u2212", "-")
     last = max(".,", key=digits.rfind)
     if _EITHER_WAY.fullmatch(digits):
         if mark is None and last == ",":

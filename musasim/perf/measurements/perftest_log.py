@@ -10,7 +10,9 @@ from musasim.perf.measurements.lines import Streams, is_number, numbers_in, spli
 from musasim.perf.measurements.perftest_run import TITLE, Run
 from musasim.perf.measurements.rows import PerftestRow, Problem, Row
 
-_COMMAND = re.compile(r"\b(ib_(?:send|write|read|atomic)_(?:bw|lat))(?= |$)(.*)")
+_COMMAND = re.compile(
+    r"\b(ib_(?:send|write|read|atomic)_(?:bw|lat))((?: \S+)?(?: --?[A-Za-z].*| [&>].*)?)$"
+)
 _SETTING = re.compile(
     r"\b(Dual-port|Device|Number of qps|Number of qp's running|Transport type|Connection type"
     r"|[TR]X depth|Post List|CQ Moderation|Mtu|Link type|Max inline data|Outstand reads"

@@ -31,7 +31,7 @@ LARGEST_FILE = 64 << 20
 MOST_FIGURES = 1_000_000
 STANDARD_INPUT = "-"
 
-_SIMULATED = re.compile(r"\b[SE]I?MULATED\b|musasim\b.{0,300} --sim[ =]|\bMUSASIM_SIM=\S")
+_SIMULATED = re.compile(r"\b(?:SIMULATED|EMULATED)\b|musasim\b.{0,300} --sim[ =]|\bMUSASIM_SIM=\S")
 _RESULTS_INSIDE = re.compile(r"#bytes|algbw|test_info|\d \d+ +\d+\.\d\d +\d+\.\d\d")
 _PACKED = {
     "\x1f\u2039": "is compressed; unpack it, or pipe it in with `zcat FILE | musasim parse -`",
@@ -89,6 +89,8 @@ def _read_log(text: str, raw_lines: list[str], name: str, facts: Facts) -> list[
     perftest, collectives = PerftestLog(name, found), CollectiveLog(name, found, facts)
     simulated = False
     for number, raw in enumerate(raw_lines, 1):
+        if not raw:
+            continue
         for part in lines.unwrapped(raw):
             if len(part) > lines.LONGEST_LINE:
                 if _RESULTS_INSIDE.search(part):

@@ -86,6 +86,8 @@ def from_cells(
     values: dict[str, Any] = {"value": math.nan}
     for name, cell in cells.items():
         if name in types and cell.lower() not in _BLANKS:
+            if name == "value":  # People often type the unit here as well.
+                cell = cell.removesuffix(cells.get("unit", "")).strip()
             try:
                 values[name] = _convert(name, types[name], cell, mark)
             except ValueError as error:

@@ -199,7 +199,9 @@ def _column_names(kind: type[Measurement]) -> tuple[str, ...]:
     return (*kind.COLUMNS, *(each.name for each in fields(kind) if each.name not in known))
 
 
-COLUMN_NAMES = {kind: _column_names(kind) for kind in (PerftestRow, CollectiveRow, GpuRow)}
+COLUMN_NAMES: dict[type[Measurement], tuple[str, ...]] = {
+    kind: _column_names(kind) for kind in (PerftestRow, CollectiveRow, GpuRow)
+}
 
 
 @dataclass(frozen=True, kw_only=True)
