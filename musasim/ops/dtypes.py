@@ -74,6 +74,18 @@ def compute_type(dtype: DType) -> DType:
     return FLOAT32 if dtype in (FLOAT16, BFLOAT16) else dtype
 
 
+def sampling_type(dtype: DType) -> DType:
+    """The type in which values of `dtype` are interpolated."""
+    return FLOAT32 if dtype.itemsize < 4 or dtype == FLOAT32 else FLOAT64
+
+
+def lowest_and_highest(dtype: DType) -> tuple[float, float]:
+    """The ends of a type's order: for floats, the infinities."""
+    if is_float(dtype):
+        return -np.inf, np.inf
+    return (False, True) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
 def widen(values: Array) -> Array:
     return values.astype(compute_type(values.dtype), copy=False)
 

@@ -113,11 +113,15 @@ class Expr:
                         del values[arg]
         return values[len(self.steps) - 1]
 
+    def require_operands(self, dtypes: Sequence[DType]) -> None:
+        for number, dtype in self.operands.items():
+            if number >= len(dtypes) or dtypes[number] != dtype:
+                given = ", ".join(map(str, dtypes))
+                raise UsageError(f"operand {number} is {dtype}, but the inputs are [{given}]")
+
     def device_function(self, name: str, operands: Sequence[DType]) -> str:
         """Source for `name(x0, x1, ...)`, which takes operands of these types."""
-        for number, dtype in self.operands.items():
-            if number >= len(operands) or operands[number] != dtype:
-                raise UsageError(f"operand {number} is {dtype}, but the inputs are {operands}")
+        self.require_operands(operands)
         params = ", ".join(f"{C_NAMES[dtype]} x{number}" for number, dtype in enumerate(operands))
         lines = ['#include "functions.h"', f"DEVICE {C_NAMES[self.dtype]} {name}({params}) {{"]
         for number, step in enumerate(self.steps):

@@ -11,7 +11,7 @@ import numpy as np
 
 from musasim.interface.device import DeviceProperties
 from musasim.interface.errors import UsageError, misuse
-from musasim.ops.dtypes import INT32, INT64, Array, DType, Shape
+from musasim.ops.dtypes import FLOAT64, INT32, INT64, Array, DType, Shape
 from musasim.ops.tensor import Tensor
 
 THREADS = 256
@@ -60,10 +60,6 @@ class View:
                 last += (extent - 1) * stride
         return first, last
 
-    def distinct(self) -> int:
-        """How many elements it holds, counting those that broadcasting repeats once."""
-        return math.prod(n for n, stride in zip(self.shape, self.strides, strict=True) if stride)
-
     def permute(self, axes: Sequence[int]) -> View:
         shape = tuple(self.shape[axis] for axis in axes)
         return View(self.tensor, shape, tuple(self.strides[axis] for axis in axes), self.offset)
@@ -84,6 +80,23 @@ class View:
             raise UsageError(f"shape {list(self.shape)} does not broadcast to {list(shape)}")
         kept = (0 if n == 1 else step for n, step in zip(self.shape, self.strides, strict=True))
         return View(self.tensor, tuple(shape), (*[0] * added, *kept), self.offset)
+
+
+def require_like(tensor: Tensor | View, shape: Sequence[int], dtype: DType) -> None:
+    if tensor.shape != tuple(shape) or tensor.dtype != dtype:
+        got = f"{tensor.dtype} {list(tensor.shape)}"
+        raise UsageError(f"the kernel needs {dtype} {list(shape)} here, but got {got}")
+
+
+def as_bits(tensor: Tensor) -> Tensor:
+    """As unsigned integers, so that a kernel that only moves data needs one variant a width."""
+    bits = np.dtype(f"u{tensor.dtype.itemsize}")
+    return Tensor(tensor.shape, bits, tensor.storage, tensor.offset)
+
+
+def precision_of(dtype: DType) -> str:
+    """The `Cost.precision` of scalar work on `dtype`. Integers go at about float32's rate."""
+    return "float64" if dtype == FLOAT64 else "float32"
 
 
 def dense_strides(shape: Sequence[int]) -> Shape:

@@ -51,6 +51,11 @@ def struct(**fields: DType | tuple[DType, Any]) -> DType:
     return np.dtype(list(fields.items()), align=True)
 
 
+def record(layout: DType, **fields: object) -> Any:
+    """A struct's value, as a kernel's argument."""
+    return np.array(tuple(fields[name] for name in layout.names or ()), layout)[()]
+
+
 def kernel_names() -> set[str]:
     """Every kernel that the package has source for."""
     return {name for path in FOLDER.rglob("*.mu") for name in _ENTRY.findall(path.read_text())}

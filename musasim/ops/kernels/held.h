@@ -1,0 +1,52 @@
+// A lane's share of a line, for kernels that pass over it several times. With HELD packs a lane it
+// is read once, into registers; with HELD 0, for lines too long for that, again on every pass.
+
+#include "lines.h"
+
+typedef Pack<Wide, PACK> Values;
+
+template <class From> DEVICE Values widened(const Pack<From, PACK>& pack) {
+    Values values;
+#pragma unroll
+    for (int e = 0; e < PACK; e++) values.at[e] = convert<Wide>(pack.at[e]);
+    return values;
+}
+
+template <class To> DEVICE void store_narrowed(To* to, const Values& values) {
+    Pack<To, PACK> pack;
+#pragma unroll
+    for (int e = 0; e < PACK; e++) pack.at[e] = convert<To>(values.at[e]);
+    store_pack(to, pack);
+}
+
+// `Read` gives the values at an offset into the array.
+template <class Read> struct Share {
+    const Team& team;
+    Read read;
+    Values held[HELD ? HELD : 1];
+
+    DEVICE Share(const Team& team, Read read) : team(team), read(read) {
+        // Packs past the end read the last one, so that no load waits behind a branch.
+        const Index last = maximum<Index>(team.end - PACK, 0);
+#pragma unroll
+        for (int h = 0; h < HELD; h++)
+            held[h] = read(team.start + minimum(place(h), last) * team.stride);
+    }
+
+    DEVICE Index place(Index h) const { return (h * team.lanes + team.lane) * PACK; }
+
+    // Calls visit(values, their place in the line). Only held values keep what it does to them.
+    template <class Visit> DEVICE void each(Visit visit) {
+#if HELD
+#pragma unroll
+        for (int h = 0; h < HELD; h++)
+            if (place(h) < team.end) visit(held[h], place(h));
+#else
+#pragma unroll 4
+        for (Index i = place(0); i < team.end; i += team.lanes * PACK) {
+            Values values = read(team.start + i * team.stride);
+            visit(values, i);
+        }
+#endif
+    }
+};

@@ -1,0 +1,84 @@
+// Teams of threads that each work along one line of an [outer, length, inner] array, or along one
+// part of it. lines.py makes the `Lines` and shapes the block. Along rows (inner 1) a team's lanes
+// are neighbouring threads; along columns, neighbours are in different teams. Either way
+// neighbouring threads read neighbouring memory.
+
+struct Team {
+    int lane, lanes;
+    int gap;  // from one lane's thread to the next's
+    bool active;  // idle teams still take part in barriers
+    Index number;  // in [outer, parts, inner]
+    Index outer, part, inner;
+    Index start, stride;  // the line's elements are x[start + i * stride]
+    Index begin, end;  // this part's range of i
+};
+
+DEVICE int thread_number() { return threadIdx.y * blockDim.x + threadIdx.x; }
+
+// Calls work(team) until every line is done. A team takes `Across` neighbouring columns at once.
+template <int Across, class Work> DEVICE void for_each_line(const Lines& lines, Work work) {
+    const Index teams = ROWS ? blockDim.y : blockDim.x, count = Index(lines.count / Across);
+    Team team;
+    team.lane = ROWS ? threadIdx.x : threadIdx.y;
+    team.lanes = ROWS ? blockDim.x : blockDim.y;
+    team.gap = ROWS ? 1 : blockDim.x;
+    team.stride = ROWS ? 1 : Index(lines.inner.value);
+    for (Index first = blockIdx.x * teams; first < count; first += gridDim.x * teams) {
+        const Index mine = first + (ROWS ? threadIdx.y : threadIdx.x);
+        team.active = mine < count;
+        team.outer = team.number = team.active ? mine * Across : 0;
+        team.inner = ROWS ? 0 : split_off(team.outer, lines.inner);
+        team.part = split_off(team.outer, lines.parts);
+        team.start = team.outer * Index(lines.length) * team.stride + team.inner;
+        team.begin = team.part * Index(lines.span);
+        team.end = team.active ? minimum(team.begin + Index(lines.span), Index(lines.length)) : 0;
+        work(team);
+    }
+}
+
+template <class Of> DEVICE Of shuffle_xor(Of value, int distance) {
+    u32 words[(sizeof(Of) + 3) / 4] = {};
+    memcpy(words, &value, sizeof value);
+#pragma unroll
+    for (u32& word : words) word = __shfl_xor_sync(0xffffffffu, word, distance);
+    memcpy(&value, words, sizeof value);
+    return value;
+}
+
+template <class Of, class Join> DEVICE Of join_in_warp(Of value, int lanes, Join join) {
+#pragma unroll
+    for (int distance = WARP_SIZE / 2; distance; distance /= 2)
+        if (distance < lanes) value = join(value, shuffle_xor(value, distance));
+    return value;
+}
+
+// Gives every lane the join of its team's values. Every thread of the block must call it.
+template <class Of, class Join> DEVICE Of join_lanes(const Team& team, Of value, Join join) {
+    const int thread = thread_number(), leader = thread - team.lane * team.gap;
+    // How far a shuffle reaches in a wider warp is not documented, so those use shared memory.
+#if ROWS && WARP_SIZE == 32
+    __shared__ Of warps[THREADS / WARP_SIZE];
+    value = join_in_warp(value, team.lanes, join);
+    if (team.lanes <= WARP_SIZE) return value;
+    const int count = team.lanes / WARP_SIZE;
+    __syncthreads();
+    if (thread % WARP_SIZE == 0) warps[thread / WARP_SIZE] = value;
+    __syncthreads();
+    return join_in_warp(warps[leader / WARP_SIZE + (thread & (count - 1))], count, join);
+#else
+    __shared__ Of values[THREADS];
+    if (team.lanes == 1) return value;
+    __syncthreads();
+    values[thread] = value;
+    for (int half = team.lanes / 2; half; half /= 2) {
+        __syncthreads();
+        if (team.lane < half) values[thread] = join(values[thread], values[thread + half * team.gap]);
+    }
+    __syncthreads();
+    return values[leader];
+#endif
+}
+
+template <class Of> DEVICE Of sum_lanes(const Team& team, Of value) {
+    return join_lanes(team, value, [](Of a, Of b) { return a + b; });
+}

@@ -1,0 +1,129 @@
+"""Shares out the lines of an [outer, length, inner] array among teams of threads (lines.h)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from musasim.interface.device import DeviceProperties
+from musasim.interface.kernel import Kernel
+from musasim.ops.context import Context
+from musasim.ops.dtypes import INT64, Array, DType
+from musasim.ops.kernels.layout import (
+    THREADS,
+    ceil_div,
+    divisor,
+    grid_for,
+    index_type,
+    next_power_of_two,
+)
+from musasim.ops.kernels.source import DIVISOR, Definition, record, struct
+
+LINES = struct(count=INT64, length=INT64, span=INT64, inner=DIVISOR, parts=DIVISOR)
+LARGEST_TEAM = 1024
+# Neighbouring columns that a block takes at least, so that its reads are whole cache lines.
+COLUMNS_TOGETHER = 32
+# Lines are cut into parts until each processor has this many blocks...
+BLOCKS_PER_PROCESSOR = 4
+# ...or a lane has no more than this many loads to make, which a second launch would outweigh.
+FEWEST_LOADS = 16
+
+
+class Style(NamedTuple):
+    """What lines.h must know when it is compiled."""
+
+    rows: bool
+    threads: int
+    warp_size: int
+    index_type: DType
+
+    def definitions(self) -> dict[str, Definition]:
+        return {
+            "Index": self.index_type,
+            "Lines": LINES,
+            "ROWS": self.rows,
+            "THREADS": self.threads,
+            "WARP_SIZE": self.warp_size,
+        }
+
+
+@dataclass(frozen=True)
+class Teams:
+    style: Style
+    lanes: int
+    parts: int
+    span: int
+    """The length of every part but the last."""
+    lines: Any
+    """The kernel's argument."""
+    grid: int
+    block: tuple[int, int]
+
+    def launch(self, ctx: Context, kernel: Kernel, *args: object) -> None:
+        """Launch a kernel whose last argument is its `Lines`."""
+        ctx.launch(kernel, *args, self.lines, grid=self.grid, block=self.block)
+
+
+def share_out(
+    device: DeviceProperties,
+    shape: tuple[int, int, int],
+    *,
+    pack: int = 1,
+    loads: int = 4,
+    most_lanes: int = THREADS,
+    split: bool = False,
+) -> Teams:
+    """Teams whose lanes make about `loads` loads each, or fewer where the GPU has lanes to spare.
+
+    A pack lies along a row, or across columns. With `split`, a few long lines are cut into parts.
+    """
+    outer, length, inner = shape
+    rows = inner == 1
+    steps, count = (length // pack, outer) if rows else (length, outer * inner // pack)
+    most_threads = min(most_lanes, device.threads_per_block) if rows else THREADS
+    together = 1 if rows else min(next_power_of_two(inner // pack), COLUMNS_TOGETHER)
+    spare = device.processors * device.threads_per_processor // (2 * count)
+    wanted = max(ceil_div(steps, loads), min(steps, spare, THREADS))
+    lanes = min(next_power_of_two(wanted), most_threads // together)
+
+    threads = max(lanes, THREADS)
+    parts = 1
+    if split:
+        room = device.processors * BLOCKS_PER_PROCESSOR // ceil_div(count * lanes, threads)
+        parts = max(1, min(room, steps // (lanes * FEWEST_LOADS)))
+    span = ceil_div(steps, parts) * (pack if rows else 1)
+    parts = ceil_div(length, span)
+    # Shuffles need whole warps.
+    teams = min(threads // lanes, max(next_power_of_two(count * parts), device.warp_size // lanes))
+    lines = record(
+        LINES,
+        count=outer * parts * inner,
+        length=length,
+        span=span,
+        inner=divisor(inner),
+        parts=divisor(parts),
+    )
+    return Teams(
+        Style(rows, threads, device.warp_size, index_type(outer * length * inner)),
+        lanes,
+        parts,
+        span,
+        lines,
+        grid_for(device, count * parts, teams),
+        (lanes, teams) if rows else (teams, lanes),
+    )
+
+
+def as_lines(flat: Array, lines: Any) -> Array:
+    """For twins: a buffer as [outer, however many, inner]."""
+    inner = int(lines["inner"]["value"])
+    outer = int(lines["count"]) // (inner * int(lines["parts"]["value"]))
+    return flat.reshape(outer, -1, inner)
+
+
+def parts_of(lines: Any) -> Iterator[tuple[int, slice]]:
+    """For twins: each part's number, and its range along the line."""
+    span = int(lines["span"])
+    for part in range(int(lines["parts"]["value"])):
+        yield part, slice(part * span, (part + 1) * span)

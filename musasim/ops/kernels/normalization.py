@@ -1,0 +1,227 @@
+"""Softmax and layer norm, which read a line once if a block's registers can hold it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from musasim.interface.errors import UsageError
+from musasim.interface.kernel import Cost, In, Kernel, Out, Scalar
+from musasim.ops.context import Context
+from musasim.ops.dtypes import Array, DType, compute_type, convert, is_float, widen
+from musasim.ops.kernels.expr import cast, operand
+from musasim.ops.kernels.layout import (
+    SMALL,
+    around,
+    ceil_div,
+    pack_size,
+    precision_of,
+    require_like,
+)
+from musasim.ops.kernels.lines import LARGEST_TEAM, LINES, Style, Teams, as_lines, share_out
+from musasim.ops.kernels.movement import fill
+from musasim.ops.kernels.pointwise import elementwise
+from musasim.ops.kernels.source import source
+from musasim.ops.tensor import Tensor
+
+# The registers, in bytes, that a lane gives to its share of a line.
+HELD_BYTES = 128
+
+
+class _Passes(NamedTuple):
+    """How a kernel built on held.h goes over its lines."""
+
+    pack: int
+    held: int
+    style: Style
+
+    def reads(self, passes: int) -> int:
+        return 1 if self.held else passes
+
+
+class _Norm(NamedTuple):
+    dtype: DType
+    result: DType
+    weight: DType
+    statistic: DType
+    rms: bool
+    residual: bool
+    scale: bool
+    bias: bool
+
+
+def softmax(ctx: Context, out: Tensor, x: Tensor, axis: int, *, log: bool = False) -> None:
+    sizes = around(x.shape, axis)
+    _require_floats("softmax", x)
+    require_like(out, x.shape, x.dtype)
+    if x.size:
+        passes, teams = _plan(ctx, sizes, [x, out])
+        teams.launch(ctx, _softmax_kernel(x.dtype, log, passes), out, x)
+
+
+def layer_norm(
+    ctx: Context,
+    out: Tensor,
+    x: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    axis: int,
+    epsilon: float,
+    *,
+    rms: bool = False,
+    residual: Tensor | None = None,
+    mean: Tensor | None = None,
+    inverse_deviation: Tensor | None = None,
+) -> None:
+    """Normalise x + residual over all axes from `axis` on, then apply `scale` and `bias`.
+
+    Those two broadcast to `x`. `mean` and `inverse_deviation` are outputs, with a value a row.
+    """
+    rows = around(x.shape, axis)[0]
+    row_shape = x.shape[axis:]
+    weights = [each for each in (scale, bias) if each is not None]
+    statistics = [each for each in (mean, inverse_deviation) if each is not None]
+    _require_floats("layer norm", out, x, *weights, *statistics)
+    require_like(out, x.shape, out.dtype)
+    require_like(residual or x, x.shape, x.dtype)
+    for each in statistics:
+        require_like(each.reshape([rows]), [rows], statistics[0].dtype)
+    if not x.size:
+        for each in statistics:
+            fill(ctx, each, math.nan)
+        return
+
+    wide = compute_type(x.dtype)
+    fused = all(_is_row(each, row_shape) and each.dtype == weights[0].dtype for each in weights)
+    result = out if fused else ctx.empty(x.shape, wide)
+    given = (scale, bias) if fused else (None, None)
+    norm = _Norm(
+        x.dtype,
+        result.dtype,
+        weights[0].dtype if weights else x.dtype,
+        statistics[0].dtype if statistics else wide,
+        rms,
+        *(each is not None for each in (residual, *given)),
+    )
+    passes, teams = _plan(ctx, (rows, math.prod(row_shape), 1), [x, result, residual, *given])
+    kernel = _layer_norm_kernel(norm, passes)
+    teams.launch(ctx, kernel, result, mean, inverse_deviation, x, residual, *given, epsilon)
+    if not fused:
+        y = operand(0, wide)
+        if scale is not None:
+            y = y * cast(operand(1, scale.dtype), wide)
+        if bias is not None:
+            y = y + cast(operand(len(weights), bias.dtype), wide)
+        elementwise(ctx, out, cast(y, out.dtype), [result, *weights])
+
+
+def _require_floats(what: str, *tensors: Tensor) -> None:
+    for tensor in tensors:
+        if not is_float(tensor.dtype):
+            raise UsageError(f"{what} takes floats, not {tensor.dtype}; cast it first")
+
+
+def _is_row(weight: Tensor, row_shape: Sequence[int]) -> bool:
+    matches = all(n == m for n, m in zip(weight.shape[::-1], row_shape[::-1], strict=False))
+    return matches and weight.size == math.prod(row_shape)
+
+
+def _plan(
+    ctx: Context, sizes: tuple[int, int, int], tensors: Sequence[Any]
+) -> tuple[_Passes, Teams]:
+    _, length, inner = sizes
+    tuned = math.prod(sizes) >= SMALL
+    pack = pack_size(tensors, length) if tuned and inner == 1 else 1
+    most_held = min(HELD_BYTES // (pack * compute_type(tensors[0].dtype).itemsize), 16)
+    teams = share_out(ctx.properties, sizes, pack=pack, loads=most_held, most_lanes=LARGEST_TEAM)
+    held = ceil_div(length, teams.lanes * pack)
+    return _Passes(pack, held if tuned and held <= most_held else 0, teams.style), teams
+
+
+@functools.cache
+def _softmax_kernel(dtype: DType, log: bool, passes: _Passes) -> Kernel:
+    @np.errstate(all="ignore")
+    def twin(out: Array, x: Array, lines: Any) -> None:
+        values = widen(as_lines(x, lines))
+        shifted = values - values.max(1, keepdims=True)
+        terms = np.exp(shifted)
+        if log:
+            is_peak = shifted == 0
+            terms[is_peak] = 0
+            others = is_peak.sum(1, terms.dtype, keepdims=True) - 1 + terms.sum(1, keepdims=True)
+            result = shifted - np.log1p(others)
+        else:
+            result = np.divide(terms, terms.sum(1, keepdims=True), out=terms)
+        out[:] = convert(result, dtype).ravel()
+
+    def cost(out: Any, x: Any, lines: Any) -> Cost:
+        return Cost(
+            bytes=(1 + passes.reads(3)) * x.nbytes,
+            operations=14 * (x.nbytes // dtype.itemsize),
+            precision=precision_of(dtype),
+        )
+
+    text = source(
+        "softmax.mu",
+        T=dtype,
+        Wide=compute_type(dtype),
+        LOG=log,
+        PACK=passes.pack,
+        HELD=passes.held,
+        **passes.style.definitions(),
+    )
+    return Kernel("softmax", [Out(dtype), In(dtype), Scalar(LINES)], text, twin, cost)
+
+
+@functools.cache
+def _layer_norm_kernel(norm: _Norm, passes: _Passes) -> Kernel:
+    wide = compute_type(norm.dtype)
+
+    @np.errstate(all="ignore")
+    def twin(out: Array, means: Any, inverses: Any, x: Array, *rest: Any) -> None:
+        residual, scale, bias, epsilon, lines = rest
+        values = widen(x) + widen(residual) if norm.residual else widen(x)
+        values = values.reshape(-1, lines["length"])
+        mean = np.zeros((len(values), 1), wide) if norm.rms else values.mean(1, keepdims=True)
+        values = values - mean
+        inverse = 1 / np.sqrt(np.square(values).mean(1, keepdims=True) + epsilon)
+        values *= inverse
+        if norm.scale:
+            values *= convert(scale, wide)
+        if norm.bias:
+            values += convert(bias, wide)
+        for to, result in ((out, values), (means, mean), (inverses, inverse)):
+            if to is not None:
+                to[:] = convert(result, to.dtype).ravel()
+
+    def cost(out: Any, means: Any, inverses: Any, x: Any, residual: Any, *rest: Any) -> Cost:
+        once = sum(each.nbytes for each in (out, means, inverses, *rest[:2]) if each is not None)
+        return Cost(
+            bytes=once + passes.reads(3 - norm.rms) * (1 + norm.residual) * x.nbytes,
+            operations=8 * (x.nbytes // norm.dtype.itemsize),
+            precision=precision_of(wide),
+        )
+
+    text = source(
+        "layer_norm.mu",
+        T=norm.dtype,
+        Wide=wide,
+        Result=norm.result,
+        Weight=norm.weight,
+        Statistic=norm.statistic,
+        RMS=norm.rms,
+        RESIDUAL=norm.residual,
+        SCALE=norm.scale,
+        BIAS=norm.bias,
+        PACK=passes.pack,
+        HELD=passes.held,
+        **passes.style.definitions(),
+    )
+    outputs = map(Out, (norm.result, norm.statistic, norm.statistic))
+    inputs = map(In, (norm.dtype, norm.dtype, norm.weight, norm.weight))
+    params = [*outputs, *inputs, Scalar(wide), Scalar(LINES)]
+    return Kernel("layer_norm", params, text, twin, cost)
