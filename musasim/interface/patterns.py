@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from musasim.interface.errors import UsageError, misuse, require_range
 from musasim.interface.memory import DeviceBuffer
 from musasim.interface.queues import QueuePair, Span
-from musasim.interface.verbs import FETCHES, RECEIVED, SENDS, Op, RemoteMemory
+from musasim.interface.verbs import FETCHES, GRH_BYTES, RECEIVED, SENDS, Op, RemoteMemory, Transport
 
 MOST_ITERATIONS = 2**48
 MOST_STAMPS = 2**22
@@ -64,7 +64,8 @@ class Pattern:
         if receives and self.op in SENDS | {Op.WRITE}:
             if lane.inbox is None:
                 raise UsageError(f"a lane that receives {self.op.name} needs an `inbox`")
-            lane.qp._check_span(lane.inbox[:reach])
+            header = GRH_BYTES if lane.qp.config.transport is Transport.UD else 0
+            lane.qp._check_span(lane.inbox[: reach + header])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -48,14 +48,14 @@ class Mesh(Resource):
         try:
             outgoing = tcp.connect(family, address, port, None, Deadline(None))
         except (ConnectionRefusedError, ConnectionResetError):
-            outgoing = None  # The peer has ended, but what it sent can still be read.
+            # The peer has ended, but what it sent can still be read.
+            return _RankChannel(owner, self, (peer, internal), None)
         except OSError as error:
             raise ChannelError(
                 f"cannot reach rank {peer} at {host}:{port}: {error.strerror or 'no answer'}"
             ) from None
-        else:
-            with suppress(ConnectionError):
-                outgoing.sendall(_HELLO.pack(self._directory.token, self._index, internal))
+        with suppress(ConnectionError):
+            outgoing.sendall(_HELLO.pack(self._directory.token, self._index, internal))
         return _RankChannel(owner, self, (peer, internal), outgoing)
 
     def caller(

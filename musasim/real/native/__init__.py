@@ -1,0 +1,1 @@
+"""The traffic patterns, run by a small C library."""

@@ -1,0 +1,233 @@
+"""One run of the native loop: its set-up, and the watch that Python keeps over it."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, cast
+
+from musasim.interface.errors import MusasimError, UsageError
+from musasim.interface.patterns import Lane, Pattern
+from musasim.interface.resource import Resource
+from musasim.interface.verbs import (
+    GRH_BYTES,
+    RECEIVED,
+    SENDS,
+    CompletionError,
+    Op,
+    Status,
+    Transport,
+)
+from musasim.real.deadline import Deadline
+from musasim.real.native.library import CycleClock, native
+from musasim.real.verbs import causes
+from musasim.real.verbs.library import Pointer, ffi, refusal, verbs
+from musasim.real.verbs.queue_pair import VerbsQueuePair
+from musasim.real.verbs.queues import Receiver, completion_from, point_at
+
+ENDLESS = 2**64 - 1
+_LONGEST_NAP = 0.25
+_FIRST_MESSAGE_NAP = 0.005
+_DRAIN_PATIENCE = 0.5
+"""Seconds without progress after which we take it that the peer has stopped receiving."""
+
+
+class Reading(NamedTuple):
+    cycles: int
+    completed: int
+    received: int
+
+
+class Run(Resource):
+    """Closing a queue pair or a region that it uses, from a tick say, first stops the loop."""
+
+    def __init__(self, pattern: Pattern, lanes: Sequence[Lane], kind: int) -> None:
+        self.clock = CycleClock()
+        self._pattern = pattern
+        self._lanes = lanes
+        self._qps = [cast(VerbsQueuePair, lane.qp) for lane in lanes]
+        self._nic = self._qps[0].nic
+        for qp in self._qps:
+            if qp.abandoned:
+                raise UsageError(
+                    f"an earlier pattern left requests in flight on {qp}; make another"
+                )
+        self._states = ffi.new("struct loop_lane[]", len(lanes))
+        self._requests: list[Pointer] = []
+        self.stopped_at = 0
+        """The cycle at which time or a tick ended the run, if one did."""
+        self.state = state = ffi.new("struct loop *")
+        state.kind, state.lanes, state.lane_count = kind, self._states, len(lanes)
+        state.iterations = pattern.iterations or ENDLESS
+        state.send_cq = self._qps[0].send_cq.handle
+        state.receive_cq = self._qps[0].receive_cq.handle
+        if self._qps[0].send_cq.events or self._qps[0].receive_cq.events:
+            state.get_event = verbs().ibv_get_cq_event
+            state.ack_events = verbs().ibv_ack_cq_events
+        self.window: list[Reading] = []
+        """With a duration, the readings at the two margins."""
+        spans = [span for lane in lanes for span in (lane.local, lane.inbox) if span is not None]
+        super().__init__(*self._qps, *(span.region for span in spans))
+
+    def __str__(self) -> str:
+        return "a queue pair or region of this pattern"
+
+    def prepare_sends(self, post_list: int = 1, signal_every: int = 1) -> None:
+        pattern, state = self._pattern, self.state
+        state.sends, state.post_list, state.signal_every = True, post_list, signal_every
+        state.moves_remote = pattern.op not in SENDS
+        operands = (int(pattern.op is Op.FETCH_ADD), 0)
+        for lane, qp, own in zip(self._lanes, self._qps, self._states, strict=True):
+            assert lane.local is not None
+            requests = ffi.new("struct ibv_send_wr[]", post_list)
+            pieces = ffi.new("struct ibv_sge[]", post_list)
+            self._requests += requests, pieces
+            local = lane.local[: pattern.size]
+            for index, request in enumerate(requests):
+                request.sg_list = pieces + index
+                request.next = requests + index + 1 if index + 1 < post_list else ffi.NULL
+                qp.describe(request, pattern.op, local, lane.remote, pattern.inline, operands)
+            own.qp, own.requests = qp.handle, requests
+            own.local, own.remote = local.address, lane.remote.address if lane.remote else 0
+            own.limit, own.until_signal = state.iterations, signal_every
+
+    def post_receives(self, signals: int) -> None:
+        """Fill the receive queues, leaving room for `signals` if the sends share their CQ."""
+        self.state.receives = True
+        first = self._qps[0]
+        room = first.receive_cq.depth - (signals if first.receive_cq is first.send_cq else 0)
+        sharers = Counter(qp.receiver for qp in self._qps)
+        for index, (lane, qp) in enumerate(zip(self._lanes, self._qps, strict=True)):
+            share = qp.receiver.depth // sharers[qp.receiver]
+            if not share:
+                raise UsageError(f"a shared receive queue needs a depth of {len(self._qps)} here")
+            share = min(share, max(1, room // len(self._qps)), self.state.iterations)
+            inherited = min(share, qp.receiver.left_by_patterns)
+            qp.receiver.left_by_patterns -= inherited
+            self._describe_receive(index, lane, qp.receiver)
+            self._states[index].receives_posted = inherited
+            if not native().loop_post_receives(self.state, index, share - inherited):
+                raise self._failure()
+
+    def _describe_receive(self, index: int, lane: Lane, receiver: Receiver) -> None:
+        own, library = self._states[index], native()
+        own.receive_queue = receiver.handle
+        own.post_receive = ffi.cast(ffi.typeof(own.post_receive), receiver.function)
+        own.receive.wr_id = 1 << library.LOOP_RECEIVE_SHIFT | index << library.LOOP_LANE_SHIFT
+        if self._pattern.op in SENDS:
+            assert lane.inbox is not None
+            header = GRH_BYTES if lane.qp.config.transport is Transport.UD else 0
+            piece = own.receive.sg_list = ffi.addressof(own, "inbox_piece")
+            own.receive.num_sge = point_at(piece, lane.inbox[: self._pattern.size + header])
+            own.inbox = lane.inbox.address
+
+    def read(self) -> Reading:
+        reading = native().loop_read(self.state)
+        return Reading(reading.cycles, reading.completed, reading.received)
+
+    def execute(
+        self, *, leads: bool, tick: float = math.inf, on_tick: Callable[[], object] | None = None
+    ) -> None:
+        """Run to the end. Unless this end `leads`, its duration starts at the first message."""
+        self._require_open()
+        self._watch(leads, tick if on_tick else math.inf, on_tick)
+        self.close()
+        # Once a timed run is over, the peer is free to go, and our last requests to fail.
+        if self.state.failure and not self.stopped_at:
+            raise self._failure()
+
+    def _watch(self, leads: bool, tick: float, on_tick: Callable[[], object] | None) -> None:
+        pattern, state = self._pattern, self.state
+        patience = Deadline(pattern.timeout)
+        progress, next_tick = (0, 0), time.monotonic() + tick
+        marks: list[float] | None = None
+        if pattern.duration is None:
+            marks = []
+        nap = 0.0 if marks is None else min(tick, patience.left, _LONGEST_NAP)
+        while not native().loop_wait(state, nap):
+            reading, now = self.read(), time.monotonic()
+            if reading[1:] != progress:
+                progress, patience = reading[1:], Deadline(patience.timeout)
+            elif not patience.left:
+                if self.stopped_at:
+                    return
+                raise self._stall(patience)
+            if marks is None and (origin := state.began if leads else state.first_receive):
+                marks = self._schedule(origin)
+            stop = False
+            if marks and now >= marks[0]:
+                del marks[0]
+                self.window = [*self.window, reading][:2]
+                stop = not marks
+            if now >= next_tick and on_tick is not None:
+                # Ticks keep to their grid, and those that a slow caller missed are dropped.
+                next_tick += tick * (1 + (now - next_tick) // tick)
+                stop = bool(on_tick()) or stop
+                self._require_open()
+            if stop:
+                self.stopped_at = 0 if state.failure else reading.cycles
+                state.order, marks, next_tick = native().LOOP_DRAIN, [], math.inf
+                if pattern.op in RECEIVED:
+                    patience = Deadline(min(_DRAIN_PATIENCE, patience.timeout))
+                if len(self.window) == 1:
+                    self.window.append(reading)
+            due = min([next_tick, *(marks or [])]) - time.monotonic()
+            longest = _FIRST_MESSAGE_NAP if marks is None else _LONGEST_NAP
+            nap = max(0.0, min(due, longest, patience.timeout / 4, patience.left))
+
+    def _schedule(self, origin: int) -> list[float]:
+        """When to take the readings at the margins, and when to stop."""
+        duration, margin = self._pattern.duration, self._pattern.margin
+        assert duration is not None
+        scale = self.clock.seconds_per_cycle()
+        start = time.monotonic() - (self.read().cycles - origin) * scale
+        if margin:
+            return [start + margin, start + duration - margin, start + duration]
+        self.window.append(Reading(origin, 0, 0))
+        return [start + duration]
+
+    def _release(self) -> None:
+        native().loop_abort(self.state)
+        for qp, own in zip(self._qps, self._states, strict=True):
+            qp.abandoned = own.completed < own.posted
+            if self.state.receives:
+                qp.receiver.left_by_patterns += own.receives_posted - own.receives_used
+
+    def _stall(self, patience: Deadline) -> MusasimError:
+        state = self.state
+        posted = sum(own.posted for own in self._states)
+        return self._nic.stalled(
+            patience,
+            f"{self._pattern.op.name} on {self._nic} to move on, with {posted} posted, "
+            f"{state.completed} completed and {state.received} received",
+        )
+
+    def _failure(self) -> MusasimError:
+        library, state = native(), self.state
+        if state.failure == library.LOOP_BAD_COMPLETION:
+            return self._bad_completion()
+        action, likely = {
+            library.LOOP_SEND_REFUSED: (f"post {self._pattern.op.name}", causes.FULL_SEND_QUEUE),
+            library.LOOP_RECEIVE_REFUSED: ("post a receive", causes.FULL_RECEIVE_QUEUE),
+            library.LOOP_POLL_FAILED: ("poll a completion queue", None),
+            library.LOOP_NO_THREAD: ("start a pattern's thread", None),
+        }[state.failure]
+        return refusal(f"{action} on {self._nic}", state.error_number, likely)
+
+    def _bad_completion(self) -> MusasimError:
+        completion = completion_from(self.state.bad_completion)
+        if not completion.status:
+            return UsageError("a pattern's completion queues must be used by nothing else")
+        if completion.status is Status.WR_FLUSH_ERR:
+            # The cause of a flush may wait in the other queue.
+            queues = (self._qps[0].send_cq, self._qps[0].receive_cq)
+            others = [other for cq in queues for other in cq.poll(cq.depth)]
+            harmless = (Status.SUCCESS, Status.WR_FLUSH_ERR)
+            completion = next((c for c in others if c.status not in harmless), completion)
+        received = bool(completion.wr_id >> native().LOOP_RECEIVE_SHIFT)
+        number = self.state.received if received else completion.wr_id % 2**32
+        completion = completion._replace(wr_id=number, op=self._pattern.op, received=received)
+        posted = sum(own.posted for own in self._states)
+        return CompletionError(completion, posted, self.state.completed)

@@ -1,0 +1,113 @@
+"""What each errno most likely means, for the calls that users see fail."""
+
+from __future__ import annotations
+
+import resource
+from errno import (
+    EACCES,
+    EADDRINUSE,
+    EADDRNOTAVAIL,
+    EAGAIN,
+    EFAULT,
+    EHOSTUNREACH,
+    EINVAL,
+    ENETUNREACH,
+    ENODATA,
+    ENODEV,
+    ENOENT,
+    ENOMEM,
+    ENOSYS,
+    EOPNOTSUPP,
+    EPERM,
+    EPROTONOSUPPORT,
+    ETIMEDOUT,
+)
+
+from musasim.interface.memory import DeviceBuffer, DmaBuf, HostBuffer
+from musasim.interface.verbs import Access, QpConfig
+from musasim.real.verbs.library import Causes
+
+_PEER_MODULES = {"mu": "mt_peermem", "cu": "nvidia_peermem"}
+_DMABUF_FLAGS = {"mu": "--use_musa_dmabuf", "cu": "--use_cuda_dmabuf"}
+
+FULL_SEND_QUEUE = {
+    ENOMEM: "The send queue is full: poll its completions first, and signal at least one request "
+    "in every send_depth"
+}
+FULL_RECEIVE_QUEUE = {ENOMEM: "The receive queue is full: poll its completions, or deepen it"}
+
+_NO_ROUTE = (
+    "No RDMA route leads to the peer: check that both ends use GIDs of one family and subnet "
+    "(the GID index, -x), and that the peer answers a ping on this NIC's interface"
+)
+CONNECTING = {
+    **dict.fromkeys((ETIMEDOUT, ENETUNREACH, EHOSTUNREACH), _NO_ROUTE),
+    **dict.fromkeys((ENODATA, ENODEV), "The GID index is not in use on this port"),
+    EINVAL: "The peer's address does not suit this port: check that both ends have the same link "
+    "type and GID family (the GID index, -x), and the MTU",
+}
+NO_CM = dict.fromkeys(
+    (ENODEV, ENOENT, EACCES),
+    "rdma_cm needs /dev/infiniband/rdma_cm: load rdma_ucm, and pass the device into a container",
+)
+NEEDS_AN_RDMA_ADDRESS = (
+    "rdma_cm needs the IP address of an RDMA interface (RoCE or IPoIB), not just of its host"
+)
+ADDRESSING = {
+    EADDRINUSE: "End the program that holds the port, or choose another",
+    **dict.fromkeys((ENODEV, EADDRNOTAVAIL, EHOSTUNREACH, ENETUNREACH), NEEDS_AN_RDMA_ADDRESS),
+}
+
+
+def pinning() -> Causes:
+    """For every call that locks memory."""
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    if limit == resource.RLIM_INFINITY:
+        return {ENOMEM: "The host or the NIC is out of memory; ask for less"}
+    cause = (
+        f"This process may lock only {limit >> 10} KiB (memlock): raise it with `ulimit -l "
+        "unlimited`, or in a container with `--ulimit memlock=-1`"
+    )
+    return dict.fromkeys((ENOMEM, EPERM, EAGAIN), cause)
+
+
+def making_a_queue_pair(config: QpConfig) -> Causes:
+    return {
+        **pinning(),
+        EINVAL: f"The NIC may not offer {config.max_inline} inline bytes with queues of "
+        f"{config.send_depth} and {config.receive_depth}; ask for less",
+        EOPNOTSUPP: f"This NIC has no {config.transport.name} transport",
+    }
+
+
+def route(memory: HostBuffer | DeviceBuffer | DmaBuf) -> str:
+    if isinstance(memory, DmaBuf):
+        return "by dma-buf"
+    return "by peer memory" if isinstance(memory, DeviceBuffer) else "as host memory"
+
+
+def registering(memory: HostBuffer | DeviceBuffer | DmaBuf, access: Access) -> Causes:
+    causes = dict(pinning())
+    if isinstance(memory, DmaBuf):
+        module = _PEER_MODULES[memory.buffer.device.properties.dialect]
+        lacking = (
+            "OFED stack does not support DMA-BUF: it needs Linux 5.12, rdma-core 34 and a NIC "
+            f"driver that has it. Or register without dma-buf, with {module} loaded. "
+            "`musasim doctor` tries each stage"
+        )
+        causes |= dict.fromkeys((EOPNOTSUPP, EPROTONOSUPPORT, ENOSYS), lacking)
+        causes[EINVAL] = causes[EFAULT] = (
+            "The NIC could not map the GPU's pages: check PCIe peer-to-peer access (ACS, the "
+            "IOMMU) with `musasim doctor`, and try the export with and without PCIe mapping"
+        )
+        causes[ENOMEM] = "The GPU's PCIe window (BAR1) may be full; register less"
+    elif isinstance(memory, DeviceBuffer):
+        gpu = memory.device.properties
+        cause = f"The NIC's driver cannot reach GPU memory: load {_PEER_MODULES[gpu.dialect]}"
+        if gpu.dmabuf:
+            flag = _DMABUF_FLAGS[gpu.dialect]
+            cause += f", or use dma-buf, which this GPU supports ({flag}, export_dmabuf)"
+        causes[EFAULT] = causes[EINVAL] = cause
+    if access & (Access.REMOTE_WRITE | Access.REMOTE_ATOMIC) and not access & Access.LOCAL_WRITE:
+        causes[EINVAL] = "Remote writes and atomics need Access.LOCAL_WRITE too"
+    return causes
