@@ -1,5 +1,65 @@
-"""Faults that a simulated run can be asked to suffer."""
+"""Faults that a simulated run can be asked to suffer, from Python or from a profile."""
+
+from __future__ import annotations
+
+from math import inf
+from typing import Annotated, Literal, get_args
+
+from msgspec import Meta, Struct
+
+from musasim.hardware.parameters import Time
+from musasim.interface.errors import UsageError, suggestion
+
+FaultKind = Literal[
+    "out_of_memory",
+    "gpu_lost",
+    "no_dmabuf",
+    "no_peer_memory",
+    "link_down",
+    "link_flapping",
+    "link_degraded",
+    "packet_loss",
+    "receiver_not_ready",
+    "retries_exhausted",
+    "cq_full",
+    "rank_dead",
+]
+EVERY = -1
+Target = Annotated[int, Meta(ge=EVERY)]
+Span = Annotated[float, Meta(gt=0, extra={"dimension": "time"})]
+MOST_FLAPS = 100_000
 
 
-class Fault:
-    pass
+class Fault(Struct, frozen=True):
+    """Strikes `at` simulated seconds. Without `host`, `gpu` or `nic` it strikes every one."""
+
+    kind: FaultKind
+    at: Time = 0.0
+    duration: Span = inf
+    host: Target = EVERY
+    gpu: Target = EVERY
+    nic: Target = EVERY
+    rank: Target = EVERY
+    """`rank_dead`: which one."""
+    factor: float = 0.5
+    """`link_degraded`: the share of the rate that is left."""
+    probability: float = 0.001
+    """`packet_loss`: for each packet."""
+    period: Span = 1e-3
+    """`link_flapping`: the link is down for the first half of each."""
+
+    def __post_init__(self) -> None:
+        if self.kind not in get_args(FaultKind):
+            hint = suggestion(str(self.kind), get_args(FaultKind))
+            raise UsageError(f"unknown fault {self.kind!r}. {hint}")
+        numbers = (self.at, self.duration, self.period, self.factor, self.probability)
+        if not all(isinstance(number, int | float) for number in numbers):
+            raise UsageError("a fault's times are numbers of seconds, as in at=2e-3")
+        if not (0 <= self.at < inf and self.duration > 0 and self.period > 0):
+            raise UsageError("a fault's `at` is 0 or more; its `duration` and `period`, more")
+        if not (0 < self.factor <= 1 and 0 < self.probability < 1):
+            raise UsageError("a fault's `factor` and `probability` lie between 0 and 1")
+        if self.kind == "link_flapping" and not self.duration / self.period <= MOST_FLAPS:
+            raise UsageError(f"link_flapping needs a `duration` of at most {MOST_FLAPS} periods")
+        if self.kind == "rank_dead" and self.rank == EVERY:
+            raise UsageError("rank_dead needs a `rank`")

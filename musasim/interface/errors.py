@@ -72,7 +72,7 @@ class DeadlockError(CheckError):
 
 
 class LeakWarning(UserWarning):
-    """A simulated rank ended with memory or verbs objects that it never closed."""
+    """A simulated rank ended with device or pinned memory that it never freed."""
 
 
 def user_line(frame: FrameType | None = None) -> str:

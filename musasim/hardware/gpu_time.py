@@ -1,0 +1,88 @@
+"""What a kernel or a copy costs a GPU."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from musasim.hardware.links import Demands, Kind
+from musasim.hardware.parameters import Gpu, Implementation
+from musasim.hardware.profile import Profile
+from musasim.hardware.topology import Topology
+from musasim.interface.kernel import Cost
+
+
+class GpuWork(NamedTuple):
+    """A fixed latency, then `seconds` of work, which takes longer if its links are shared."""
+
+    latency: float
+    seconds: float
+    bound: str
+    demands: Demands
+
+
+def kernel_work(profile: Profile, cost: Cost, gpu: int = 0) -> GpuWork:
+    chip = profile.gpu
+    code = _implementation(profile, cost.implementation)
+    efficiency = code.matrix_efficiency if cost.matrix else code.vector_efficiency
+    busy = cost.operations / (peak_rate(chip, cost) * efficiency)
+    # A last wave of tiles that leaves processors idle takes as long as a full one.
+    waves = cost.tiles / chip.processors
+    compute = busy * math.ceil(waves) / waves if waves else busy
+    cached = cost.bytes <= chip.cache
+    bandwidth = chip.cache_bandwidth if cached else chip.memory_bandwidth * code.memory_efficiency
+    memory = cost.bytes / bandwidth
+
+    times = {
+        "launch": chip.kernel_latency,
+        "cache" if cached else "memory": memory,
+        "compute": compute,
+    }
+    demands: Demands = {Kind.GPU_PROCESSORS + gpu: busy}
+    if chip.memory_bandwidth < math.inf:
+        demands[Kind.GPU_MEMORY + gpu] = memory * chip.memory_bandwidth
+    bound = max(times, key=times.__getitem__)
+    return GpuWork(chip.kernel_latency, max(memory, compute), bound, demands)
+
+
+def peak_rate(chip: Gpu, cost: Cost) -> float:
+    if cost.precision == "float64":
+        return chip.fp64_rate
+    if not cost.matrix or cost.precision == "float32":
+        return chip.fp32_rate
+    if cost.precision == "tf32":
+        return chip.tf32_rate
+    return chip.int8_rate if "8" in cost.precision else chip.fp16_rate
+
+
+def copy_work(
+    topology: Topology, source: int | None, target: int | None, nbytes: int, *, pinned: bool = True
+) -> GpuWork:
+    """A copy between two GPUs, by number, or between one and host memory (None)."""
+    profile, chip = topology.profile, topology.profile.gpu
+    if source is not None and target is not None:
+        if source == target:
+            return kernel_work(profile, Cost(bytes=2 * nbytes), source)
+        demands = topology.gpu_to_gpu(source, target, nbytes)
+        seconds = topology.bottleneck(demands)[0] / profile.mtlink.copy_efficiency
+        return GpuWork(profile.mtlink.latency, seconds, "GPU link", demands)
+
+    inward = source is None
+    gpu = (target if inward else source) or 0
+    framed = topology.pcie_bytes(nbytes, read=inward)
+    demands = {
+        Kind.GPU_COPIES + gpu: nbytes,
+        (Kind.GPU_COPY_IN if inward else Kind.GPU_COPY_OUT) + gpu: nbytes,
+        (Kind.GPU_PCIE_IN if inward else Kind.GPU_PCIE_OUT) + gpu: framed,
+        (Kind.SWITCH_DOWN if inward else Kind.SWITCH_UP) + topology.switch(gpu): framed,
+    }
+    seconds = topology.bottleneck(demands)[0]
+    staged = nbytes / (chip.pageable_to_device if inward else chip.pageable_from_device)
+    if not pinned and staged > seconds:
+        return GpuWork(chip.copy_latency, staged, "pageable memory", demands)
+    return GpuWork(chip.copy_latency, seconds, "PCIe", demands)
+
+
+def _implementation(profile: Profile, name: str) -> Implementation:
+    known = profile.implementation
+    return known.get(name) or known.get("musasim") or Implementation()

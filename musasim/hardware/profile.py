@@ -1,0 +1,96 @@
+"""A profile: one kind of server and its fabric, and where each figure came from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from musasim.hardware.faults import Fault
+from musasim.hardware.parameters import (
+    NAMED_SECTIONS,
+    SECTIONS,
+    Fabric,
+    Gpu,
+    Host,
+    Implementation,
+    MtLink,
+    Nic,
+    Pcie,
+    Section,
+)
+from musasim.hardware.schema import field_for, fields_of
+
+
+class Provenance(Struct, frozen=True):
+    kind: Literal["measured", "vendor", "fitted", "assumed"]
+    source: str
+
+
+DEFAULT = Provenance("assumed", "the default")
+
+
+class Coverage(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A range of results that the profile was fitted to. Anything else is an extrapolation."""
+
+    what: str
+    """A tool, collective or kind of GPU work."""
+    memory: Literal["gpu", "host"] = "gpu"
+    bytes: tuple[int, int]
+    count: tuple[int, int] = (1, 1)
+    """Queue pairs, or ranks."""
+
+
+class Profile(Struct, frozen=True, kw_only=True):
+    name: str
+    description: str
+    gpu: Gpu
+    host: Host
+    pcie: Pcie
+    nic: Nic
+    mtlink: MtLink
+    fabric: Fabric
+    implementation: dict[str, Implementation]
+    provenance: dict[str, Provenance]
+    measured: tuple[Coverage, ...] = ()
+    faults: tuple[Fault, ...] = ()
+
+    def parameters(self) -> Iterator[tuple[str, Any]]:
+        """Each dotted key with its value."""
+        sections: dict[str, Section] = {name: getattr(self, name) for name in SECTIONS}
+        for prefix in NAMED_SECTIONS:
+            sections |= {f"{prefix}.{name}": one for name, one in getattr(self, prefix).items()}
+        for prefix, section in sections.items():
+            for name in fields_of(type(section)):
+                yield f"{prefix}.{name}", getattr(section, name)
+
+    def with_values(self, values: Mapping[str, object], provenance: Provenance) -> Profile:
+        """A copy with some parameters changed. The values are not parsed: give base units."""
+        changes: dict[str, Any] = {}
+        for key, value in values.items():
+            field_for(key)
+            prefix, *named, name = key.split(".")
+            section = changes.get(prefix, getattr(self, prefix))
+            if named:
+                old = section.get(named[0]) or NAMED_SECTIONS[prefix]()
+                changes[prefix] = section | {
+                    named[0]: msgspec.structs.replace(old, **{name: value})
+                }
+            else:
+                changes[prefix] = msgspec.structs.replace(section, **{name: value})
+        origins = self.provenance | dict.fromkeys(values, provenance)
+        return msgspec.structs.replace(self, provenance=origins, **changes)
+
+    def origin(self, key: str) -> Provenance:
+        return self.provenance.get(key, DEFAULT)
+
+    def covers(self, what: str, nbytes: int, count: int = 1, memory: str = "gpu") -> bool:
+        """Whether such a result lies inside what was measured."""
+        return any(
+            (known.what, known.memory) == (what, memory)
+            and known.bytes[0] <= nbytes <= known.bytes[1]
+            and known.count[0] <= count <= known.count[1]
+            for known in self.measured
+        )

@@ -1,0 +1,132 @@
+"""One lane of a pattern: its place, its next requests, and their effect in bulk."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple, cast
+
+from musasim.hardware.rdma import Message
+from musasim.interface.errors import user_line
+from musasim.interface.patterns import Lane, Pattern
+from musasim.interface.queues import Span
+from musasim.interface.verbs import FETCHES, RECEIVED, Op, Status
+from musasim.sim import delivery
+from musasim.sim.ordering import join
+from musasim.sim.queue_pair import SimQueuePair
+from musasim.sim.queues import SimRegion
+from musasim.sim.request import Request
+
+
+class Progress:
+    """One lane's place in its pattern."""
+
+    def __init__(self, pattern: Pattern, lane: Lane, slots: int = 1, stride: int = 0) -> None:
+        self.pattern = pattern
+        self.lane = lane
+        self.qp = cast(SimQueuePair, lane.qp)
+        self.slots, self.stride = slots, stride
+        self.posted = self.completed = 0
+        self.line = user_line()
+
+    def left(self) -> float:
+        return (self.pattern.iterations or math.inf) - self.posted
+
+    def request(self, ahead: int = 0) -> Request:
+        """The next request, or a later one."""
+        pattern, qp, local = self.pattern, self.qp, cast(Span, self.lane.local)
+        offset = (self.posted + ahead) % self.slots * self.stride
+        region, serial = cast(SimRegion, local.region), qp.posted + 1
+        request = Request(
+            qp, pattern.op, region, local.address + offset, pattern.size, serial, qp.task.clock
+        )
+        request.remote = self.lane.remote and self.lane.remote[offset:]
+        request.operands = (int(pattern.op is Op.FETCH_ADD), 0)
+        request.line = self.line
+        return request
+
+    def post(self) -> None:
+        request = self.request()
+        self.note_local(request)
+        self.qp.submit(request, self.pattern.inline)
+        self.posted += 1
+
+    def note_local(self, request: Request) -> None:
+        if request.region.storage.watched:
+            place, writes = (request.region, request.address), request.op in FETCHES
+            delivery.note_access(request, place, request.nbytes, writes, request.clock)
+
+    def places(self, count: float) -> Iterator[tuple[Request, delivery.Place | None]]:
+        """Each distinct one of the next requests, with its target, or None if it would fail."""
+        far = cast(SimQueuePair, self.qp.far)
+        for ahead in range(int(min(count, self.slots))):
+            request = self.request(ahead)
+            receive = far.sink.next_receive(far, ahead) if far.sink else None
+            status, place = delivery.find_target(request, far, receive)
+            healthy = status is delivery.local_status(request) is Status.SUCCESS
+            yield request, place if healthy else None
+
+    def is_smooth(self) -> bool:
+        """Whether all that is left would go through with no retry or error."""
+        qp, far, faults = self.qp, self.qp.far, self.qp.world.faults
+        if far is None or qp.stopped or not qp.retries.peer_answers():
+            return False
+        if faults.strikes("cq_full", qp.nic.number) or (not qp.reliable and qp.retries.loss()):
+            return False
+        if self.pattern.op in RECEIVED and (
+            far.sink is None
+            or far.receives.posted
+            or far.sink.room(far) < self.left()
+            or faults.strikes("receiver_not_ready", far.nic.number)
+        ):
+            return False
+        return all(place for _, place in self.places(self.left()))
+
+
+class Landing(NamedTuple):
+    """What a lane's next requests will do, kept from while they were known to be sound."""
+
+    progress: Progress
+    left: float
+    places: list[tuple[Request, delivery.Place]]
+
+    @classmethod
+    def of(cls, progress: Progress) -> Landing:
+        left = progress.left()
+        return cls(progress, left, [(r, place) for r, place in progress.places(left) if place])
+
+    def note_accesses(self) -> None:
+        for request, place in self.places:
+            self.progress.note_local(request)
+            if place[0].storage.watched:
+                far = cast(SimQueuePair, request.qp.far)
+                before = join(request.clock, far.sink.clock) if far.sink else request.clock
+                delivery.note_access(
+                    request, place, request.nbytes, request.op is not Op.READ, before
+                )
+
+    def apply(self, count: int, visible: float) -> None:
+        """Make the next `count` requests take effect at once."""
+        progress, qp = self.progress, self.progress.qp
+        far = cast(SimQueuePair, qp.far)
+        if not count:
+            return
+        for index, (request, place) in enumerate(self.places[:count]):
+            if not (request.region.storage.freed_at or place[0].storage.freed_at):
+                delivery.move(request, place, -(-(count - index) // progress.slots))
+        request, place = self.places[0]
+        if place[0].gpu is None:
+            delivery.show_to_cpu(request, far)
+        clock = qp.clock_after(request)
+        qp.task.clock = join(qp.task.clock, clock)
+        if request.op in RECEIVED and far.sink:
+            far.sink.take(far, count, visible, clock)
+        progress.posted += count
+        progress.completed += count
+        qp.posted += count
+        qp.polled = qp.posted
+
+    def message(self) -> Message:
+        request, (target, _) = self.places[0]
+        gpus, inline = (request.region.gpu, target.gpu), self.progress.pattern.inline
+        return request.qp.message(request.op, request.nbytes, gpus, inline)

@@ -1,0 +1,103 @@
+"""The work that a stream can queue: what each kind costs, touches and does to the bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from musasim.hardware.gpu_time import GpuWork, copy_work, kernel_work
+from musasim.interface.errors import CheckError, user_line
+from musasim.interface.kernel import Cost
+from musasim.interface.memory import Buffer, Bytes, DeviceBuffer, HostBuffer
+from musasim.interface.stream import CopyEnd, Launch
+from musasim.sim.memory import locate
+
+if TYPE_CHECKING:
+    from musasim.sim.device import SimDevice
+
+
+class Use(NamedTuple):
+    buffer: Buffer
+    reads: bool
+    writes: bool
+
+
+class Step(NamedTuple):
+    name: str
+    work: GpuWork
+    uses: list[Use]
+    effect: Callable[[], object]
+    line: str
+
+
+def is_pageable(end: CopyEnd) -> bool:
+    return isinstance(end, np.ndarray) or (isinstance(end, HostBuffer) and not end.pinned)
+
+
+def copy_step(device: SimDevice, destination: CopyEnd, source: CopyEnd) -> Step:
+    ends = source, destination
+    gpus = [locate(end)[0].gpu if isinstance(end, Buffer) else None for end in ends]
+    pinned = not any(map(is_pageable, ends))
+    work = copy_work(device.world.topology, gpus[0], gpus[1], source.nbytes, pinned=pinned)
+    uses = [
+        Use(end, not written, written)
+        for end, written in zip(ends, (False, True), strict=True)
+        if isinstance(end, Buffer)
+    ]
+
+    def effect() -> None:
+        _bytes(destination)[:] = _bytes(source)
+
+    return Step("a copy", work, uses, effect, user_line())
+
+
+def fill_step(device: SimDevice, buffer: DeviceBuffer, pattern: bytes) -> Step:
+    def effect() -> None:
+        value = np.frombuffer(pattern, f"u{len(pattern)}")
+        _bytes(buffer).view(value.dtype).fill(value[0])
+
+    work = kernel_work(device.world.profile, Cost(bytes=buffer.nbytes), device.number)
+    return Step("a fill", work, [Use(buffer, False, True)], effect, user_line())
+
+
+def kernel_step(device: SimDevice, launch: Launch) -> Step:
+    kernel, line = launch.kernel, user_line()
+    arguments = list(zip(kernel.params, launch.args, strict=True))
+
+    def effect() -> None:
+        values: list[Any] = []
+        for param, value in arguments:
+            if isinstance(value, Buffer):
+                value = _bytes(value).view(param.dtype)
+                value.flags.writeable = param.writes
+            values.append(value)
+        try:
+            # A GPU overflows and divides by zero in silence.
+            with np.errstate(all="ignore"):
+                kernel.twin(*values)
+        except (IndexError, ValueError) as error:
+            raise _explained(error, kernel.name, line) from error
+
+    work = kernel_work(device.world.profile, kernel.cost_of(launch.args), device.number)
+    uses = [Use(arg, p.reads, p.writes) for p, arg in arguments if isinstance(arg, Buffer)]
+    return Step(f"kernel {kernel.name}", work, uses, effect, line)
+
+
+def _explained(error: Exception, kernel: str, line: str) -> CheckError:
+    """NumPy's complaint about a twin, as the mistake that it would be on a GPU."""
+    if "read-only" in str(error):
+        message = f"kernel {kernel} writes a buffer that it declares In; declare it InOut"
+        return CheckError(f"{line}: undeclared write: {message}", "undeclared write")
+    check = "kernel failed"
+    if isinstance(error, IndexError) or "broadcast" in str(error) or "reshape" in str(error):
+        check = "out of bounds"
+    return CheckError(f"{line}: {check}: the twin of kernel {kernel} raised: {error}", check)
+
+
+def _bytes(end: Buffer | Bytes) -> Bytes:
+    if isinstance(end, np.ndarray):
+        return end
+    storage, start, stop = locate(end)
+    return storage.bytes()[start:stop]
