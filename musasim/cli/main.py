@@ -16,9 +16,12 @@ PERFTEST_TOOLS = tuple(
 # Each is a module of this package with `main(argv) -> int`, imported only when it runs.
 COMMANDS = {
     "link": "put perftest's eight command names in a folder, for existing scripts",
+    "doctor": "say what this host has, what is wrong with it, and how to mend it",
     "parse": "read benchmark logs into measurement rows",
+    "sweep": "run a command over a grid of what-ifs, and report on it",
     "profile": "list the hardware profiles, or show one with its provenance",
     "emulate": "run any program with stand-ins for the MUSA driver and compiler",
+    "selftest": "run every kernel on a GPU, and check it against NumPy",
 }
 INTERRUPTED = 130
 BROKEN_PIPE = 141
