@@ -13,6 +13,7 @@ from typing import Any, Literal
 from musasim.interface.channel import Channel, Listener
 from musasim.interface.device import LARGEST_ALLOCATION, Device
 from musasim.interface.errors import UsageError, require_range, suggestion
+from musasim.interface.inventory import Inventory, list_devices
 from musasim.interface.memory import HostAllocation, HostBuffer
 from musasim.interface.nic import CmConnection, CmListener, Nic
 from musasim.interface.pci import same_bus_id
@@ -99,6 +100,10 @@ class Rank(Resource, ABC):
         if near is None:
             return active[self.local_index % len(active)]
         return max(active, key=lambda nic: nic.properties.pci.nearness(near.properties.pci))
+
+    def inventory(self) -> Inventory:
+        """What this host has. A device that is missing or broken is recorded, never raised."""
+        return list_devices(self)
 
     def channel(self, peer: int) -> Channel:
         """The channel to another rank of this run."""

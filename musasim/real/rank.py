@@ -14,6 +14,7 @@ import numpy as np
 from musasim.interface.channel import Channel, Listener
 from musasim.interface.device import Device
 from musasim.interface.errors import OutOfMemoryError, UsageError
+from musasim.interface.inventory import Inventory
 from musasim.interface.memory import Bytes, HostAllocation
 from musasim.interface.nic import CmConnection, CmListener, Nic
 from musasim.interface.rank import Rank
@@ -70,6 +71,11 @@ class RealRank(Rank):
     @property
     def nics(self) -> Sequence[Nic]:
         return self._verbs_nics()
+
+    def inventory(self) -> Inventory:
+        from musasim.real.survey import survey_host
+
+        return survey_host(self)
 
     def listen(self, port: int, *, address: str | None = None) -> Listener:
         self._require_open()

@@ -1,0 +1,21 @@
+"""What is wrong with this host, and how to mend it. It needs no peer and changes nothing."""
+
+from __future__ import annotations
+
+from musasim.interface.inventory import Inventory
+from musasim.interface.rank import Rank
+from musasim.perf.doctor.devices import device_findings
+from musasim.perf.doctor.finding import CHECKS, Finding
+from musasim.perf.doctor.pcie import pcie_findings
+from musasim.perf.doctor.trials import trial_findings
+
+
+def judge(inventory: Inventory) -> list[Finding]:
+    """The findings that follow from the inventory alone."""
+    return [*device_findings(inventory), *pcie_findings(inventory)]
+
+
+def examine(rank: Rank) -> list[Finding]:
+    inventory = rank.inventory()
+    findings = [*judge(inventory), *trial_findings(rank, inventory)]
+    return sorted(findings, key=lambda finding: CHECKS.index(finding.check))

@@ -1,0 +1,55 @@
+"""One thing that the doctor found."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias, get_args
+
+Check: TypeAlias = Literal[
+    "driver",
+    "compiler",
+    "gpu",
+    "gpu memory",
+    "nic",
+    "port",
+    "gid",
+    "memlock",
+    "loopback",
+    "nearest nic",
+    "pcie link",
+    "acs",
+    "iommu",
+    "dma-buf kernel",
+    "dma-buf library",
+    "dma-buf attribute",
+    "dma-buf export",
+    "dma-buf registration",
+    "dma-buf transfer",
+    "peer-memory module",
+    "peer-memory vendor",
+    "peer-memory registration",
+    "peer-memory transfer",
+    "gpudirect",
+]
+CHECKS: tuple[Check, ...] = get_args(Check)
+"""In the order of the report."""
+
+Status: TypeAlias = Literal["ok", "note", "unknown", "skipped", "warning", "failed"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: Check
+    subject: str
+    status: Status
+    text: str
+    mend: str = ""
+    """Empty only for `ok` and `skipped`."""
+
+
+def gpu_name(ordinal: int) -> str:
+    return f"GPU {ordinal}"
+
+
+def gigabits(rate: float) -> str:
+    return f"{rate / 1e9:.4g} Gb/s"
