@@ -1,0 +1,109 @@
+"""`musasim emulate`: run a command with the stand-in MUSA toolkit."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+from musasim.emu.session import Machine, environment, report
+from musasim.emu.toolkit import ToolkitError
+from musasim.files import cache_folder, replacing
+from musasim.interface.errors import UnavailableError
+
+MOST_DEVICES = 64
+# As a shell gives them.
+CANNOT_EXECUTE, NOT_FOUND, KILLED_BY_SIGNAL = 126, 127, 128
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="musasim emulate",
+        usage="%(prog)s [OPTIONS] -- COMMAND [ARGUMENT...]",
+        description="Run any program with stand-ins for the MUSA driver, runtime and compiler. "
+        "Kernels run on the CPU, strictly checked; their times mean nothing.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--devices", type=int, default=8, metavar="N", help="how many cards (default: 8)")
+    add("--warp-size", type=int, choices=(32, 128), default=32, help="32: S5000; 128: S4000")
+    add("--no-dmabuf", action="store_true", help="be a driver that cannot export a dma-buf")
+    add("--no-peermem", action="store_true", help="be a host without mt_peermem")
+    add(
+        "--keep-going",
+        action="store_true",
+        help="after a kernel's fault return an error code, as hardware does, and do not stop",
+    )
+    add("--report", metavar="FILE", help="write the kernels run and the faults found, as JSON")
+    add("--json", action="store_true", help="print the report; COMMAND's output goes to stderr")
+    add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    command = arguments.command[arguments.command[:1] == ["--"] :]
+    if not command:
+        parser.error("name a command, as in: musasim emulate -- ./program")
+    if not 0 <= arguments.devices <= MOST_DEVICES:
+        parser.error(f"--devices takes 0 to {MOST_DEVICES}, not {arguments.devices}")
+    machine = Machine(
+        devices=arguments.devices,
+        warp_size=arguments.warp_size,
+        dma_buf=not arguments.no_dmabuf,
+        peer_memory=not arguments.no_peermem,
+        keep_going=arguments.keep_going,
+    )
+    if not arguments.report and not arguments.json:
+        return _run(command, machine)
+    # The report's file is opened first, so that a bad path fails before the command runs.
+    with (
+        replacing(arguments.report or "/dev/null") as file,
+        NamedTemporaryFile(prefix="musasim-emulate-") as log,
+    ):
+        status = _run(command, machine, Path(log.name), keep_stdout_clear=arguments.json)
+        text = json.dumps(report(machine, Path(log.name), status), indent=1)
+        file.write(f"{text}\n".encode())
+    if arguments.json:
+        print(text)
+    return status
+
+
+def _run(
+    command: list[str], machine: Machine, log: Path | None = None, keep_stdout_clear: bool = False
+) -> int:
+    try:
+        variables = environment(machine, cache_folder("emulate"), log)
+    except ToolkitError as error:
+        raise UnavailableError(str(error)) from None
+    output = sys.stderr if keep_stdout_clear else None
+    try:
+        # Descriptors stay open, for make's job server and for launchers such as mpirun.
+        child = subprocess.Popen(command, env=variables, stdout=output, close_fds=False)
+    except OSError as error:
+        print(f"musasim: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+        return NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_EXECUTE
+    status = _wait(child)
+    return status if status >= 0 else KILLED_BY_SIGNAL - status
+
+
+def _wait(child: subprocess.Popen[bytes]) -> int:
+    """The command decides what a signal means, and we end when it does."""
+
+    def pass_on(number: int, _frame: object) -> None:
+        # A terminal sends Ctrl-C to the command as well.
+        if number != signal.SIGINT or not sys.stdin or not sys.stdin.isatty():
+            child.send_signal(number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    earlier = {number: signal.signal(number, pass_on) for number in numbers}
+    try:
+        return child.wait()
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

@@ -1,0 +1,237 @@
+// Copies, fills, and values that streams write or wait for.
+#include <algorithm>
+#include <cstring>
+
+#include "memory.hpp"
+#include "streams.hpp"
+
+using namespace musa_emu;
+
+namespace {
+
+enum class Side { host, device, either };
+
+// One end of a copy. Pageable host memory has no allocation.
+struct Span {
+    AllocationRef allocation;
+    uintptr_t address;
+    size_t bytes;
+
+    bool is_host() const { return !allocation || allocation->is_host(); }
+    bool is_program_memory() const { return !allocation || allocation->kind == Kind::registered; }
+    bool wants_synchronous() const { return allocation && allocation->synchronous_copies; }
+
+    // Null if the work must not go ahead. A graph can outlive the memory that it was captured with.
+    char *resolve(Context &context) const {
+        if (process_is_ending && is_program_memory()) return nullptr;
+        if (!allocation) return reinterpret_cast<char *>(address);
+        if (!allocation->freed) return contents(*allocation, address, bytes);
+        report_fault("a queued copy or fill is a use after free of " + describe(*allocation));
+        context.fault = MUSA_ERROR_ILLEGAL_ADDRESS;
+        return nullptr;
+    }
+};
+
+Span checked_span(const char *role, Side side, uintptr_t address, size_t bytes) {
+    AllocationRef known = allocation_at(address);
+    bool pageable = !known && !is_device_address(address) && address >= page_bytes();
+    if (pageable && side != Side::device) return {nullptr, address, bytes};
+    AllocationRef allocation = require_range(role, address, bytes);
+    if (side == Side::host && allocation->is_hidden())
+        refuse(MUSA_ERROR_INVALID_VALUE,
+               format("%s should be host memory, but is %s", role, describe(*allocation).c_str()));
+    return {allocation, address, bytes};
+}
+
+struct Copy {
+    Side target_side;
+    uintptr_t target;
+    Side source_side;
+    uintptr_t source;
+    size_t bytes;
+};
+
+uintptr_t host(const void *pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
+void queue_copy(const Copy &copy, MUstream handle, bool blocking) {
+    StreamRef stream = find_stream(handle);
+    if (!copy.bytes) return;
+    Span target = checked_span("the target", copy.target_side, copy.target, copy.bytes);
+    Span source = checked_span("the source", copy.source_side, copy.source, copy.bytes);
+    // Even the blocking calls return at once from a copy within device memory.
+    bool wait = blocking && (target.is_host() || source.is_host() ||
+                             target.allocation->kind == Kind::managed ||
+                             target.wants_synchronous() || source.wants_synchronous());
+    // Drivers stage pageable memory before they return, so the caller may reuse it.
+    std::shared_ptr<std::string> staged;
+    if (!wait && !source.allocation && !target.is_host() && !stream->capture)
+        staged = std::make_shared<std::string>(reinterpret_cast<char *>(source.address), copy.bytes);
+    Point done = submit(stream, [=, &context = *stream->context] {
+        const char *from = staged ? staged->data() : source.resolve(context);
+        char *to = from ? target.resolve(context) : nullptr;
+        if (to) memmove(to, from, target.bytes);
+        return true;
+    });
+    if (wait) wait_for(done);
+}
+
+MUresult copy_now(const char *name, const Copy &copy) {
+    return api(name, [&] { queue_copy(copy, nullptr, true); });
+}
+
+MUresult copy_later(const char *name, const Copy &copy, MUstream stream) {
+    return api(name, [&] { queue_copy(copy, stream, false); });
+}
+
+template <class T>
+Span checked_elements(MUdeviceptr address, size_t count) {
+    require(address % sizeof(T) == 0, "the address is not aligned to the element");
+    require(count <= SIZE_MAX / sizeof(T), "the count is too large");
+    return checked_span("the target", Side::device, address, count * sizeof(T));
+}
+
+template <class T>
+MUresult fill(const char *name, MUdeviceptr address, T value, size_t count, MUstream handle,
+              bool blocking) {
+    return api(name, [&] {
+        StreamRef stream = find_stream(handle);
+        if (!count) return;
+        Span target = checked_elements<T>(address, count);
+        Point done = submit(stream, [=, &context = *stream->context] {
+            if (char *to = target.resolve(context))
+                std::fill_n(reinterpret_cast<T *>(to), count, value);
+            return true;
+        });
+        if (blocking && (!target.allocation->is_hidden() || target.wants_synchronous()))
+            wait_for(done);
+    });
+}
+
+template <class T>
+MUresult write_value(const char *name, MUstream stream, MUdeviceptr at, T value, unsigned flags) {
+    if (flags > MU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER) return MUSA_ERROR_INVALID_VALUE;
+    return fill(name, at, value, 1, stream, false);
+}
+
+template <class T>
+bool satisfies(T found, T wanted, unsigned condition) {
+    auto ahead = static_cast<std::make_signed_t<T>>(found - wanted);  // counters wrap around
+    switch (condition) {
+    case MU_STREAM_WAIT_VALUE_GEQ: return ahead >= 0;
+    case MU_STREAM_WAIT_VALUE_EQ: return ahead == 0;
+    case MU_STREAM_WAIT_VALUE_AND: return found & wanted;
+    case MU_STREAM_WAIT_VALUE_NOR: return ~(found | wanted);
+    case MU_STREAM_WAIT_VALUE_LT: return ahead < 0;
+    case MU_STREAM_WAIT_VALUE_LEQ: return ahead <= 0;
+    case MU_STREAM_WAIT_VALUE_GT: return ahead > 0;
+    default: return ahead != 0;
+    }
+}
+
+template <class T>
+MUresult wait_value(const char *name, MUstream handle, MUdeviceptr at, T value, unsigned flags) {
+    return api(name, [&] {
+        StreamRef stream = find_stream(handle);
+        require(!(flags & MU_STREAM_WAIT_VALUE_FLUSH), "the device cannot flush remote writes");
+        require(flags <= MU_STREAM_WAIT_VALUE_NEQ, "unknown condition");
+        Span word = checked_elements<T>(at, 1);
+        submit(stream, [=, &context = *stream->context] {
+            T *found = reinterpret_cast<T *>(word.resolve(context));
+            return !found || satisfies(__atomic_load_n(found, __ATOMIC_ACQUIRE), value, flags);
+        });
+    });
+}
+
+}  // namespace
+
+MUresult muMemcpy(MUdeviceptr target, MUdeviceptr source, size_t bytes) {
+    return copy_now(__func__, {Side::either, target, Side::either, source, bytes});
+}
+
+MUresult muMemcpyHtoD(MUdeviceptr target, const void *source, size_t bytes) {
+    return copy_now(__func__, {Side::device, target, Side::host, host(source), bytes});
+}
+
+MUresult muMemcpyDtoH(void *target, MUdeviceptr source, size_t bytes) {
+    return copy_now(__func__, {Side::host, host(target), Side::device, source, bytes});
+}
+
+MUresult muMemcpyDtoD(MUdeviceptr target, MUdeviceptr source, size_t bytes) {
+    return copy_now(__func__, {Side::device, target, Side::device, source, bytes});
+}
+
+MUresult muMemcpyAsync(MUdeviceptr target, MUdeviceptr source, size_t bytes, MUstream stream) {
+    return copy_later(__func__, {Side::either, target, Side::either, source, bytes}, stream);
+}
+
+MUresult muMemcpyHtoDAsync(MUdeviceptr target, const void *source, size_t bytes, MUstream stream) {
+    return copy_later(__func__, {Side::device, target, Side::host, host(source), bytes}, stream);
+}
+
+MUresult muMemcpyDtoHAsync(void *target, MUdeviceptr source, size_t bytes, MUstream stream) {
+    return copy_later(__func__, {Side::host, host(target), Side::device, source, bytes}, stream);
+}
+
+MUresult muMemcpyDtoDAsync(MUdeviceptr target, MUdeviceptr source, size_t bytes, MUstream stream) {
+    return copy_later(__func__, {Side::device, target, Side::device, source, bytes}, stream);
+}
+
+MUresult muMemcpyPeer(MUdeviceptr target, MUcontext target_context, MUdeviceptr source,
+                      MUcontext source_context, size_t bytes) {
+    return api(__func__, [&] {
+        // It is ordered with all earlier and later work of both contexts.
+        synchronize(live_context(source_context));
+        synchronize(live_context(target_context));
+        queue_copy({Side::device, target, Side::device, source, bytes}, nullptr, false);
+        synchronize(current_context());
+    });
+}
+
+MUresult muMemcpyPeerAsync(MUdeviceptr target, MUcontext target_context, MUdeviceptr source,
+                           MUcontext source_context, size_t bytes, MUstream stream) {
+    return api(__func__, [&] {
+        live_context(source_context);
+        live_context(target_context);
+        queue_copy({Side::device, target, Side::device, source, bytes}, stream, false);
+    });
+}
+
+MUresult muMemsetD8(MUdeviceptr target, unsigned char value, size_t count) {
+    return fill(__func__, target, value, count, nullptr, true);
+}
+
+MUresult muMemsetD16(MUdeviceptr target, unsigned short value, size_t count) {
+    return fill(__func__, target, value, count, nullptr, true);
+}
+
+MUresult muMemsetD32(MUdeviceptr target, unsigned value, size_t count) {
+    return fill(__func__, target, value, count, nullptr, true);
+}
+
+MUresult muMemsetD8Async(MUdeviceptr target, unsigned char value, size_t count, MUstream stream) {
+    return fill(__func__, target, value, count, stream, false);
+}
+
+MUresult muMemsetD16Async(MUdeviceptr target, unsigned short value, size_t count, MUstream stream) {
+    return fill(__func__, target, value, count, stream, false);
+}
+
+MUresult muMemsetD32Async(MUdeviceptr target, unsigned value, size_t count, MUstream stream) {
+    return fill(__func__, target, value, count, stream, false);
+}
+
+MUresult muStreamWriteValue32(MUstream stream, MUdeviceptr at, muuint32_t value, unsigned flags) {
+    return write_value(__func__, stream, at, value, flags);
+}
+
+MUresult muStreamWriteValue64(MUstream stream, MUdeviceptr at, muuint64_t value, unsigned flags) {
+    return write_value(__func__, stream, at, value, flags);
+}
+
+MUresult muStreamWaitValue32(MUstream stream, MUdeviceptr at, muuint32_t value, unsigned flags) {
+    return wait_value(__func__, stream, at, value, flags);
+}
+
+MUresult muStreamWaitValue64(MUstream stream, MUdeviceptr at, muuint64_t value, unsigned flags) {
+    return wait_value(__func__, stream, at, value, flags);
+}

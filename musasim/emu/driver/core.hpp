@@ -1,0 +1,125 @@
+// What every part of the driver uses: settings, errors, handles and the entry to an API call.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <string>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "emu/abi.h"
+#include "musa.h"
+
+namespace musa_emu {
+
+struct Card {
+    const char *name;
+    int major, minor, warp_size, processors, bus_bits, memory_khz;
+    size_t memory_bytes;
+    int architecture() const { return major * 10 + minor; }
+};
+
+struct Settings {
+    Card card;
+    std::vector<int> visible;  // the card behind each device ordinal
+    bool stop_on_fault, launch_blocking, dma_buf, peer_memory;
+};
+const Settings &settings();
+
+constexpr unsigned MAX_BLOCK_THREADS = 1024;
+int device_attribute(MUdevice_attribute attribute, MUdevice device);
+void require_device(MUdevice device);
+
+std::string format(const char *pattern, ...) __attribute__((format(printf, 1, 2)));
+// Adds a line to the log from which `musasim emulate` makes its report.
+void record(const char *kind, const std::string &text);
+// Prints a fault, and ends the process unless the settings ask for error codes.
+void report_fault(const std::string &message);
+[[noreturn]] void stop_program(const std::string &message);
+
+// Thrown inside an API call. A reason is printed: real drivers give only the code.
+struct Refusal {
+    MUresult code;
+    std::string reason;
+};
+[[noreturn]] void refuse(MUresult code, std::string reason = {});
+
+inline void require(bool condition, const char *reason = "") {
+    if (!condition) refuse(MUSA_ERROR_INVALID_VALUE, reason);
+}
+
+template <class T>
+T &output(T *pointer) {
+    require(pointer, "a result pointer is null");
+    return *pointer;
+}
+
+// One lock guards the whole driver, and is held while a kernel runs.
+std::recursive_mutex &driver_lock();
+extern thread_local bool in_host_function;
+MUresult guarded_call(const char *name, void (*call)(void *), void *body);
+
+template <class Body>
+MUresult api(const char *name, Body body) {
+    return guarded_call(name, [](void *erased) { (*static_cast<Body *>(erased))(); }, &body);
+}
+
+// Driver state is never destroyed, since programs call the driver from their own destructors.
+template <class T>
+T &immortal() {
+    return *new T;
+}
+
+// Handles are numbers that never repeat, so a stale or foreign one is always caught.
+uintptr_t new_handle();
+
+template <class Handle, class Object>
+class Handles {
+public:
+    explicit Handles(const char *noun, MUresult invalid = MUSA_ERROR_INVALID_HANDLE)
+        : noun(noun), invalid(invalid) {}
+
+    Handle add(std::shared_ptr<Object> object) {
+        Handle handle = reinterpret_cast<Handle>(new_handle());
+        objects.emplace(handle, std::move(object));
+        return handle;
+    }
+
+    std::shared_ptr<Object> operator[](Handle handle) const {
+        auto found = objects.find(handle);
+        if (found == objects.end())
+            refuse(invalid, format("%p is not a live %s", static_cast<void *>(handle), noun));
+        return found->second;
+    }
+
+    void remove(Handle handle) { objects.erase(handle); }
+
+    template <class Predicate>
+    void remove_if(Predicate doomed) {
+        for (auto entry = objects.begin(); entry != objects.end();)
+            entry = doomed(*entry->second) ? objects.erase(entry) : std::next(entry);
+    }
+
+private:
+    const char *noun;
+    MUresult invalid;
+    std::unordered_map<Handle, std::shared_ptr<Object>> &objects =
+        immortal<std::unordered_map<Handle, std::shared_ptr<Object>>>();
+};
+
+// Contexts outlive their destruction as empty records, so plain pointers to them stay valid.
+struct Context {
+    MUcontext handle = nullptr;
+    MUdevice device = 0;
+    unsigned flags = 0;
+    bool primary = false, alive = false;
+    int retained = 0;
+    MUresult fault = MUSA_SUCCESS;  // as on hardware, it lasts until the context goes
+    std::vector<const Context *> peers;
+};
+Context &current_context();
+Context &live_context(MUcontext handle);
+void require_healthy(const Context &context);
+
+}  // namespace musa_emu

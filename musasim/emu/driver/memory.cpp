@@ -1,0 +1,297 @@
+// The address space and the table of allocations.
+#include "memory.hpp"
+
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+#include <cstring>
+#include <deque>
+#include <map>
+
+namespace musa_emu {
+namespace {
+
+constexpr size_t ARENA_BYTES = size_t{8} << 40;
+constexpr size_t CHUNK = 1 << 20;
+constexpr size_t SPACING = 64 << 10, WIDEST_GAP = size_t{1} << 30;
+constexpr size_t ACCOUNTING_UNIT = 512;
+constexpr size_t REMEMBERED_FREES = 16384;
+
+int memory_file = -1;
+uintptr_t visible_base = 0, writable_base = 0;
+size_t next_offset = SPACING;
+bool anything_open = false;
+
+auto &allocations = immortal<std::map<uintptr_t, AllocationRef>>();
+auto &recent_frees = immortal<std::deque<AllocationRef>>();
+auto &used_bytes = immortal<std::map<MUdevice, size_t>>();
+
+size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
+void *as_pointer(uintptr_t address) { return reinterpret_cast<void *>(address); }
+size_t file_offset(uintptr_t address) { return address - visible_base; }
+char *writable(uintptr_t address) {
+    return reinterpret_cast<char *>(writable_base + file_offset(address));
+}
+
+uintptr_t map_arena(int protection) {
+    void *base = mmap(nullptr, ARENA_BYTES, protection, MAP_SHARED | MAP_NORESERVE, memory_file, 0);
+    if (base == MAP_FAILED) return 0;
+    madvise(base, ARENA_BYTES, MADV_DONTDUMP);
+    return reinterpret_cast<uintptr_t>(base);
+}
+
+bool map_both_views(uintptr_t address, size_t bytes, int file, size_t offset) {
+    int flags = MAP_SHARED | MAP_FIXED | MAP_NORESERVE;
+    for (auto [view, protection] : {std::pair<void *, int>{as_pointer(address), PROT_NONE},
+                                    {writable(address), PROT_READ | PROT_WRITE}}) {
+        if (mmap(view, bytes, protection, flags, file, offset) == MAP_FAILED) return false;
+        madvise(view, bytes, MADV_DONTDUMP);
+    }
+    return true;
+}
+
+// A gap follows each allocation, so that an overrun lands in no other.
+size_t footprint(size_t bytes) {
+    return round_up(bytes + std::min(bytes, WIDEST_GAP), SPACING) + SPACING;
+}
+
+// Addresses are used again only when all 8 TiB have been, so a stale pointer stays stale.
+uintptr_t unused_addresses(size_t bytes) {
+    for (int laps = 0; laps < 2;) {
+        if (footprint(bytes) > ARENA_BYTES - next_offset) {
+            next_offset = SPACING;
+            ++laps;
+            continue;
+        }
+        uintptr_t start = visible_base + next_offset;
+        AllocationRef occupant = allocation_overlapping(start, footprint(bytes));
+        if (!occupant) {
+            next_offset += footprint(bytes);
+            return start;
+        }
+        next_offset = file_offset(occupant->start) + footprint(occupant->bytes);
+    }
+    refuse(MUSA_ERROR_OUT_OF_MEMORY, "device addresses are exhausted");
+}
+
+uintptr_t new_host_pages(size_t bytes) {
+    size_t usable = round_up(bytes, page_bytes());
+    void *start = usable < bytes ? MAP_FAILED
+                                 : mmap(nullptr, usable + page_bytes(), PROT_READ | PROT_WRITE,
+                                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED) refuse(MUSA_ERROR_OUT_OF_MEMORY, "the host has too little memory");
+    mprotect(static_cast<char *>(start) + usable, page_bytes(), PROT_NONE);
+    memset(start, POISON, bytes);
+    return reinterpret_cast<uintptr_t>(start);
+}
+
+bool owns_host_pages(const Allocation &allocation) {
+    return allocation.kind == Kind::pinned || allocation.kind == Kind::managed;
+}
+
+void forget_oldest_free() {
+    AllocationRef oldest = recent_frees.front();
+    recent_frees.pop_front();
+    auto entry = allocations.find(oldest->start);
+    if (entry != allocations.end() && entry->second == oldest) allocations.erase(entry);
+    if (owns_host_pages(*oldest))
+        munmap(as_pointer(oldest->start), round_up(oldest->bytes, page_bytes()) + page_bytes());
+}
+
+// The allocation, live or freed, that an address most likely belongs to.
+const Allocation *nearest(uintptr_t address) {
+    auto after = allocations.upper_bound(address);
+    const Allocation *above = after == allocations.end() ? nullptr : after->second.get();
+    const Allocation *below = after == allocations.begin() ? nullptr : (--after)->second.get();
+    if (below && address < below->end()) return below;
+    if (!is_device_address(address)) {
+        bool just_past = below && address - below->end() < page_bytes();
+        return just_past && below->kind != Kind::variable ? below : nullptr;
+    }
+    if (above && !above->is_hidden()) above = nullptr;
+    if (below && !below->is_hidden()) below = nullptr;
+    if (!above || !below) return above ? above : below;
+    // Overruns are far more common than underruns, so they get most of the gap.
+    return above->start - address < SPACING / 4 ? above : below;
+}
+
+}  // namespace
+
+bool reserve_device_addresses() {
+    // Growing a file past this limit would kill the process.
+    rlimit file_size;
+    if (getrlimit(RLIMIT_FSIZE, &file_size) == 0 && file_size.rlim_cur < ARENA_BYTES) {
+        errno = EFBIG;
+        return false;
+    }
+    memory_file = memfd_create("musa-device-memory", MFD_CLOEXEC);
+    if (memory_file < 0 || ftruncate(memory_file, ARENA_BYTES) != 0) return false;
+    visible_base = map_arena(PROT_NONE);
+    writable_base = map_arena(PROT_READ | PROT_WRITE);
+    return visible_base && writable_base;
+}
+
+bool is_device_address(uintptr_t address) {
+    return visible_base && file_offset(address) < ARENA_BYTES;
+}
+
+bool is_near_allocation(uintptr_t address) { return nearest(address); }
+
+size_t page_bytes() { return getpagesize(); }
+
+size_t free_bytes(MUdevice device) { return settings().card.memory_bytes - used_bytes[device]; }
+
+AllocationRef adopt(Kind kind, uintptr_t start, size_t bytes, Context &context) {
+    static unsigned long long count = 0;
+    auto allocation = std::make_shared<Allocation>(Allocation{kind, start, bytes, &context});
+    if (kind != Kind::variable) allocation->number = ++count;
+    // Whatever is still listed here was freed long ago.
+    allocations.erase(allocations.lower_bound(start), allocations.lower_bound(start + bytes));
+    return allocations[start] = allocation;
+}
+
+AllocationRef allocate(Kind kind, size_t bytes, Context &context) {
+    if (kind != Kind::device) return adopt(kind, new_host_pages(bytes), bytes, context);
+    size_t available = free_bytes(context.device);
+    if (bytes > available)
+        refuse(MUSA_ERROR_OUT_OF_MEMORY, format("%zu bytes were asked of device %d, which has %zu",
+                                                bytes, context.device, available));
+    AllocationRef allocation = adopt(kind, unused_addresses(bytes), bytes, context);
+    allocation->poisoned.resize(round_up(bytes, CHUNK) / CHUNK);
+    used_bytes[context.device] += round_up(bytes, ACCOUNTING_UNIT);
+    return allocation;
+}
+
+AllocationRef import_range(const ExportedRange &range, Context &context) {
+    for (auto &[start, known] : allocations) {
+        if (known->kind == Kind::imported && !known->freed && known->context == &context &&
+            known->origin.inode == range.inode && known->origin.offset == range.offset)
+            return known;
+    }
+    uintptr_t start = unused_addresses(range.bytes);
+    int file = range.open_file();
+    if (file < 0) refuse(MUSA_ERROR_INVALID_HANDLE, "the exporting process is gone");
+    bool mapped = map_both_views(start, range.bytes, file, range.offset);
+    close(file);
+    if (!mapped) refuse(MUSA_ERROR_OPERATING_SYSTEM, "cannot map the exporter's memory");
+    AllocationRef allocation = adopt(Kind::imported, start, range.bytes, context);
+    allocation->origin = range;
+    return allocation;
+}
+
+ExportedRange export_range(Allocation &allocation, uintptr_t address, size_t bytes) {
+    if (allocation.kind == Kind::imported) {
+        ExportedRange part = allocation.origin;
+        part.offset += address - allocation.start;
+        part.bytes = bytes;
+        return part;
+    }
+    // Others write it without our knowledge, so it cannot be poisoned later.
+    contents(allocation, address, std::min(bytes, allocation.end() - address));
+    struct stat status;
+    fstat(memory_file, &status);
+    return {ExportedRange::MAGIC, getpid(), memory_file, status.st_ino, file_offset(address), bytes,
+            settings().visible[allocation.context->device]};
+}
+
+void release(Allocation &allocation) {
+    uintptr_t start = allocation.start;
+    size_t pages = round_up(allocation.bytes, page_bytes());
+    if (std::exchange(allocation.freed, true)) return;
+    allocation.poisoned = std::vector<bool>();
+    if (allocation.kind == Kind::device) {
+        used_bytes[allocation.context->device] -= round_up(allocation.bytes, ACCOUNTING_UNIT);
+        fallocate(memory_file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, file_offset(start), pages);
+    } else if (allocation.kind == Kind::imported) {
+        map_both_views(start, pages, memory_file, file_offset(start));
+    } else if (owns_host_pages(allocation)) {
+        mmap(as_pointer(start), pages, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+    } else {
+        allocations.erase(start);
+        return;
+    }
+    recent_frees.push_back(allocations[start]);
+    if (recent_frees.size() > REMEMBERED_FREES) forget_oldest_free();
+}
+
+void free_allocations(const Context &context) {
+    std::vector<AllocationRef> owned;
+    for (auto &[start, allocation] : allocations)
+        if (allocation->context == &context && !allocation->freed) owned.push_back(allocation);
+    for (const AllocationRef &allocation : owned) release(*allocation);
+}
+
+AllocationRef allocation_at(uintptr_t address) { return allocation_overlapping(address, 1); }
+
+AllocationRef allocation_overlapping(uintptr_t address, size_t bytes) {
+    auto entry = allocations.upper_bound(address);
+    if (entry != allocations.begin()) --entry;
+    for (; entry != allocations.end() && entry->first < address + bytes; ++entry)
+        if (!entry->second->freed && entry->second->end() > address) return entry->second;
+    return nullptr;
+}
+
+AllocationRef require_range(const char *role, uintptr_t address, size_t bytes) {
+    AllocationRef allocation = allocation_at(address);
+    if (!allocation || !allocation->holds(address, bytes))
+        refuse(MUSA_ERROR_INVALID_VALUE, format("%s is %s", role, locate(address, bytes).c_str()));
+    return allocation;
+}
+
+char *contents(Allocation &allocation, uintptr_t address, size_t bytes) {
+    if (!allocation.is_hidden()) return static_cast<char *>(as_pointer(address));
+    if (allocation.kind == Kind::device) {
+        size_t offset = address - allocation.start;
+        for (size_t chunk = offset / CHUNK; chunk * CHUNK < offset + bytes; ++chunk) {
+            if (allocation.poisoned[chunk]) continue;
+            allocation.poisoned[chunk] = true;
+            memset(writable(allocation.start + chunk * CHUNK), POISON,
+                   std::min(CHUNK, allocation.bytes - chunk * CHUNK));
+        }
+    }
+    return writable(address);
+}
+
+Window open_to_kernels(Allocation &allocation, uintptr_t address, size_t bytes) {
+    if (!allocation.is_hidden()) return {allocation.start, allocation.bytes};
+    size_t offset = address - allocation.start;
+    size_t first = offset / CHUNK * CHUNK;
+    size_t last = std::min(round_up(offset + bytes, CHUNK), allocation.bytes);
+    Window window{allocation.start + first, last - first};
+    contents(allocation, window.start, window.size);
+    if (mprotect(as_pointer(window.start), window.size, PROT_READ | PROT_WRITE) != 0)
+        stop_program("kernels use more allocations at once than vm.max_map_count allows");
+    anything_open = true;
+    return window;
+}
+
+void hide_device_memory() {
+    if (anything_open) mprotect(as_pointer(visible_base), ARENA_BYTES, PROT_NONE);
+    anything_open = false;
+}
+
+std::string describe(const Allocation &allocation) {
+    static const char *const KINDS[] = {"device allocation",  "imported allocation",
+                                        "device variable",    "managed allocation",
+                                        "pinned allocation",  "registered host range"};
+    std::string name = allocation.name.empty() ? format("#%llu", allocation.number) : allocation.name;
+    std::string place = allocation.is_host() ? "" : format(" on device %d", allocation.context->device);
+    return format("%s %s (%zu bytes at %#lx%s)", KINDS[int(allocation.kind)], name.c_str(),
+                  allocation.bytes, allocation.start, place.c_str());
+}
+
+std::string locate(uintptr_t address, size_t bytes) {
+    if (address < page_bytes()) return format("a null pointer (%#lx)", address);
+    const Allocation *allocation = nearest(address);
+    if (!allocation && is_device_address(address))
+        return format("a device address in no allocation (%#lx)", address);
+    if (!allocation) return format("a host pointer (%#lx), not device memory", address);
+    const char *verdict = allocation->freed                   ? "a use after free: "
+                          : address < allocation->start       ? "an underrun: "
+                          : !allocation->holds(address, bytes) ? "an overrun: "
+                                                               : "";
+    return format("%s%zu byte%s at offset %ld of %s", verdict, bytes, bytes == 1 ? "" : "s",
+                  long(address - allocation->start), describe(*allocation).c_str());
+}
+
+}  // namespace musa_emu

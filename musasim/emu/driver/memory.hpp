@@ -1,0 +1,65 @@
+// Allocations. Device memory is one sparse file, mapped twice: inaccessibly at the addresses that
+// programs see, and writably elsewhere for the driver's own copies. A kernel's first access to a
+// part opens it at its visible address until the kernels have run.
+#pragma once
+
+#include "core.hpp"
+#include "emu/exported_range.h"
+
+namespace musa_emu {
+
+enum class Kind { device, imported, variable, managed, pinned, registered };
+
+struct Allocation {
+    Kind kind;
+    uintptr_t start;
+    size_t bytes;
+    Context *context;
+    unsigned long long number;  // counts from 1, in the order of allocation
+    std::string name;           // of a variable
+    bool freed = false, synchronous_copies = false;
+    int imports = 0;
+    ExportedRange origin{};      // of imported memory
+    std::vector<bool> poisoned;  // by chunk: huge allocations cost nothing until they are used
+
+    uintptr_t end() const { return start + bytes; }
+    bool is_hidden() const { return kind == Kind::device || kind == Kind::imported; }
+    bool is_host() const { return kind == Kind::pinned || kind == Kind::registered; }
+    bool holds(uintptr_t address, size_t length) const {
+        return address >= start && address < end() && length <= end() - address;
+    }
+};
+using AllocationRef = std::shared_ptr<Allocation>;
+
+bool reserve_device_addresses();
+bool is_device_address(uintptr_t address);
+bool is_near_allocation(uintptr_t address);
+size_t page_bytes();
+size_t free_bytes(MUdevice device);
+
+AllocationRef allocate(Kind kind, size_t bytes, Context &context);
+// Takes note of memory that already exists: a registered range or a module's variable.
+AllocationRef adopt(Kind kind, uintptr_t start, size_t bytes, Context &context);
+AllocationRef import_range(const ExportedRange &range, Context &context);
+ExportedRange export_range(Allocation &allocation, uintptr_t address, size_t bytes);
+void release(Allocation &allocation);
+void free_allocations(const Context &context);
+
+// The live allocation that holds the address, or null.
+AllocationRef allocation_at(uintptr_t address);
+AllocationRef allocation_overlapping(uintptr_t address, size_t bytes);
+// As allocation_at, but refuses the call unless one allocation holds the whole range.
+AllocationRef require_range(const char *role, uintptr_t address, size_t bytes);
+
+// Where the driver itself reads and writes the range.
+char *contents(Allocation &allocation, uintptr_t address, size_t bytes);
+Window open_to_kernels(Allocation &allocation, uintptr_t address, size_t bytes);
+void hide_device_memory();
+
+std::string describe(const Allocation &allocation);
+// Says where a range lies: in which allocation, how far past it, or in host memory.
+std::string locate(uintptr_t address, size_t bytes);
+
+void catch_stray_accesses();
+
+}  // namespace musa_emu

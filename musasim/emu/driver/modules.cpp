@@ -1,0 +1,256 @@
+// The API for modules, functions and launches.
+#include "modules.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "executor.hpp"
+#include "streams.hpp"
+
+namespace musa_emu {
+namespace {
+
+constexpr int NOMINAL_REGISTERS = 32;
+
+Handles<MUmodule, Module> modules("module");
+Handles<MUfunction, Function> functions("function");
+
+MUresult load(const char *call, MUmodule *handle, const void *image, size_t available) {
+    return api(call, [&] {
+        Context &context = current_context();
+        require(image, "the image is null");
+        MUmodule &result = output(handle);
+        result = modules.add(load_module(unpack_image(image, available), context));
+    });
+}
+
+std::string kernel_symbols(const Module &module) {
+    constexpr int MOST_LISTED = 8;
+    std::string list;
+    int listed = 0;
+    for (auto &[symbol, kernel] : module.kernels) {
+        if (listed++ == MOST_LISTED) return list + " ...";
+        list += " " + symbol;
+    }
+    return list.empty() ? " none" : list;
+}
+
+void require_extent(const char *what, const Index &size, int first_attribute, MUdevice device) {
+    const unsigned extents[] = {size.x, size.y, size.z};
+    for (int axis = 0; axis < 3; ++axis) {
+        unsigned limit = device_attribute(MUdevice_attribute(first_attribute + axis), device);
+        if (extents[axis] == 0 || extents[axis] > limit)
+            refuse(MUSA_ERROR_INVALID_VALUE, format("%s.%c is %u, and must be from 1 to %u", what,
+                                                    "xyz"[axis], extents[axis], limit));
+    }
+}
+
+void require_fit(const Launch &launch) {
+    const Kernel &kernel = *launch.function.kernel;
+    MUdevice device = launch.function.module->context->device;
+    require_extent("gridDim", launch.grid, MU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X, device);
+    require_extent("blockDim", launch.block, MU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X, device);
+    if (launch.block_threads() > kernel.max_threads())
+        refuse(MUSA_ERROR_INVALID_VALUE,
+               format("a block of %u threads is more than the %u that kernel %s allows",
+                      launch.block_threads(), kernel.max_threads(), kernel.name.c_str()));
+    if (launch.dynamic_shared_bytes > kernel.dynamic_shared_limit)
+        refuse(MUSA_ERROR_INVALID_VALUE,
+               format("%u bytes of dynamic shared memory are more than the %zu that kernel %s allows",
+                      launch.dynamic_shared_bytes, kernel.dynamic_shared_limit, kernel.name.c_str()));
+}
+
+std::string_view packed_arguments(void **extra) {
+    const char *buffer = nullptr;
+    const size_t *bytes = nullptr;
+    for (; extra[0] != MU_LAUNCH_PARAM_END; extra += 2) {
+        if (extra[0] == MU_LAUNCH_PARAM_BUFFER_POINTER) buffer = static_cast<const char *>(extra[1]);
+        else if (extra[0] == MU_LAUNCH_PARAM_BUFFER_SIZE) bytes = static_cast<size_t *>(extra[1]);
+        else refuse(MUSA_ERROR_INVALID_VALUE, "`extra` has an unknown marker");
+    }
+    require(buffer && bytes, "`extra` needs both a buffer and its size");
+    return {buffer, *bytes};
+}
+
+// Arguments are copied at the launch call, each at its natural alignment.
+void copy_arguments(Launch &launch, void **pointers, void **extra) {
+    const KernelRecord &record = *launch.function.kernel->record;
+    require(!(pointers && extra), "arguments come in `params` or in `extra`, not in both");
+    require(pointers || extra || !record.parameter_count, "the kernel's arguments are missing");
+    size_t widest = 1;
+    for (unsigned index = 0; index < record.parameter_count; ++index) {
+        auto [size, alignment] = record.parameters[index];
+        size_t offset = (launch.arguments.size() + alignment - 1) / alignment * alignment;
+        widest = std::max<size_t>(widest, alignment);
+        launch.offsets.push_back(offset);
+        launch.arguments.resize(offset + size);
+        if (!pointers) continue;
+        uintptr_t address = reinterpret_cast<uintptr_t>(pointers[index]);
+        if (address < page_bytes() || is_device_address(address))
+            refuse(MUSA_ERROR_INVALID_VALUE,
+                   format("params[%u] must point to the argument, not be the argument", index));
+        memcpy(&launch.arguments[offset], pointers[index], size);
+    }
+    size_t needed = launch.arguments.size();
+    require(needed <= MAX_PARAMETER_BYTES, "a kernel's arguments may take 4096 bytes");
+    if (!extra || !record.parameter_count) return;
+    std::string_view packed = packed_arguments(extra);
+    if (packed.size() < needed || packed.size() > (needed + widest - 1) / widest * widest)
+        refuse(packed.size() < needed ? MUSA_ERROR_INVALID_VALUE : MUSA_ERROR_LAUNCH_OUT_OF_RESOURCES,
+               format("`extra` holds %zu bytes, and the kernel takes %zu", packed.size(), needed));
+    launch.arguments.assign(packed.data(), needed);
+}
+
+}  // namespace
+
+unsigned Kernel::max_threads() const {
+    return record->launch_bound ? std::min(record->launch_bound, MAX_BLOCK_THREADS)
+                                : MAX_BLOCK_THREADS;
+}
+
+Function find_function(MUfunction handle) { return *functions[handle]; }
+
+void unload_modules(const Context &context) {
+    functions.remove_if([&](const Function &function) { return function.module->context == &context; });
+    modules.remove_if([&](const Module &module) { return module.context == &context; });
+}
+
+}  // namespace musa_emu
+
+using namespace musa_emu;
+
+MUresult muModuleLoadData(MUmodule *module, const void *image) {
+    return load(__func__, module, image, SIZE_MAX);
+}
+
+MUresult muModuleLoadFatBinary(MUmodule *module, const void *image) {
+    return load(__func__, module, image, SIZE_MAX);
+}
+
+MUresult muModuleLoad(MUmodule *module, const char *path) {
+    std::string image;
+    MUresult read = api(__func__, [&] {
+        current_context();
+        require(path, "the path is null");
+        std::unique_ptr<FILE, int (*)(FILE *)> file(fopen(path, "rbe"), fclose);
+        if (!file) refuse(MUSA_ERROR_FILE_NOT_FOUND, format("%s: %m", path));
+        struct stat status;
+        fstat(fileno(file.get()), &status);
+        image.resize(status.st_size);
+        image.resize(fread(image.data(), 1, image.size(), file.get()));
+    });
+    return read ? read : load(__func__, module, image.data(), image.size());
+}
+
+MUresult muModuleGetFunction(MUfunction *function, MUmodule handle, const char *name) {
+    return api(__func__, [&] {
+        std::shared_ptr<Module> module = modules[handle];
+        require(name, "the name is null");
+        auto found = module->kernels.find(name);
+        if (found == module->kernels.end())
+            refuse(MUSA_ERROR_NOT_FOUND, format("no kernel is named %s; the module has%s", name,
+                                                kernel_symbols(*module).c_str()));
+        Kernel &kernel = found->second;
+        if (!kernel.handle)
+            kernel.handle = functions.add(std::make_shared<Function>(Function{module, &kernel}));
+        output(function) = kernel.handle;
+    });
+}
+
+MUresult muModuleGetGlobal(MUdeviceptr *pointer, size_t *bytes, MUmodule handle, const char *name) {
+    return api(__func__, [&] {
+        std::shared_ptr<Module> module = modules[handle];
+        require(name, "the name is null");
+        auto found = module->variables.find(name);
+        if (found == module->variables.end())
+            refuse(MUSA_ERROR_NOT_FOUND, format("no device variable is named %s", name));
+        if (pointer) *pointer = found->second->start;
+        if (bytes) *bytes = found->second->bytes;
+    });
+}
+
+MUresult muModuleUnload(MUmodule handle) {
+    return api(__func__, [&] {
+        std::shared_ptr<Module> module = modules[handle];
+        finish_work(*module->context);
+        for (auto &[symbol, kernel] : module->kernels) functions.remove(kernel.handle);
+        for (auto &[symbol, variable] : module->variables) release(*variable);
+        modules.remove(handle);
+    });
+}
+
+MUresult muFuncGetAttribute(int *value, MUfunction_attribute attribute, MUfunction handle) {
+    return api(__func__, [&] {
+        const Kernel &kernel = *find_function(handle).kernel;
+        int &result = output(value);
+        switch (attribute) {
+        case MU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: result = kernel.max_threads(); break;
+        case MU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES: result = kernel.static_shared_bytes; break;
+        case MU_FUNC_ATTRIBUTE_NUM_REGS: result = NOMINAL_REGISTERS; break;
+        case MU_FUNC_ATTRIBUTE_PTX_VERSION:
+        case MU_FUNC_ATTRIBUTE_BINARY_VERSION: result = settings().card.architecture(); break;
+        case MU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES:
+            result = kernel.dynamic_shared_limit;
+            break;
+        case MU_FUNC_ATTRIBUTE_CONST_SIZE_BYTES:
+        case MU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES:
+        case MU_FUNC_ATTRIBUTE_CACHE_MODE_CA: result = 0; break;
+        case MU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT: result = -1; break;
+        default: refuse(MUSA_ERROR_INVALID_VALUE, "unknown attribute");
+        }
+    });
+}
+
+MUresult muFuncSetAttribute(MUfunction handle, MUfunction_attribute attribute, int value) {
+    return api(__func__, [&] {
+        Kernel &kernel = *find_function(handle).kernel;
+        if (attribute == MU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT)
+            return require(value >= -1 && value <= 100, "the carveout is a percentage, or -1");
+        require(attribute == MU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                "this attribute cannot be set");
+        require(value >= 0 && value + kernel.static_shared_bytes <= MAX_SHARED_BYTES,
+                "a block may have 192 KiB of shared memory in all");
+        kernel.dynamic_shared_limit = value;
+    });
+}
+
+MUresult muOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, MUfunction handle, int block_size,
+                                                     size_t shared_bytes) {
+    return api(__func__, [&] {
+        const Kernel &kernel = *find_function(handle).kernel;
+        require(block_size > 0, "the block size must be positive");
+        int &result = output(blocks) = 0;
+        if (unsigned(block_size) > kernel.max_threads() || shared_bytes > kernel.dynamic_shared_limit)
+            return;
+        int warp = settings().card.warp_size;
+        int threads = device_attribute(MU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR, 0);
+        int by_threads = threads / warp / ((block_size + warp - 1) / warp);
+        size_t shared = std::max<size_t>(1, shared_bytes + kernel.static_shared_bytes);
+        result = std::min<int>(by_threads, MAX_SHARED_BYTES / shared);
+    });
+}
+
+MUresult muLaunchKernel(MUfunction handle, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                        unsigned block_x, unsigned block_y, unsigned block_z,
+                        unsigned shared_bytes, MUstream stream_handle, void **parameters,
+                        void **extra) {
+    return api(__func__, [&] {
+        StreamRef stream = find_stream(stream_handle);
+        auto launch = std::make_shared<Launch>(Launch{find_function(handle),
+                                                      {grid_x, grid_y, grid_z},
+                                                      {block_x, block_y, block_z},
+                                                      shared_bytes});
+        const Context &owner = *launch->function.module->context;
+        if (&owner != stream->context)
+            refuse(MUSA_ERROR_INVALID_HANDLE,
+                   format("the kernel is loaded in a context of device %d, and the stream belongs "
+                          "to another context, of device %d", owner.device, stream->context->device));
+        require_fit(*launch);
+        copy_arguments(*launch, parameters, extra);
+        Point done = submit(stream, [launch] {
+            run_kernel(*launch);
+            return true;
+        });
+        if (settings().launch_blocking) wait_for(done);
+    });
+}

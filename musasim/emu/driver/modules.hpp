@@ -1,0 +1,56 @@
+// A kernel image holds a shared library for the CPU. Its symbol table tells us what is in it.
+#pragma once
+
+#include "memory.hpp"
+
+namespace musa_emu {
+
+struct SharedVariable {
+    std::string name, symbol;
+    uintptr_t start;
+    size_t bytes;
+    bool in_kernel = false;  // declared in a kernel's own body, not in a function that it calls
+
+    uintptr_t storage_start() const { return start - SHARED_MARGIN; }
+    uintptr_t storage_end() const { return start + bytes + SHARED_MARGIN; }
+};
+
+struct Kernel {
+    std::string name;  // readable
+    void *entry;
+    const KernelRecord *record;
+    std::vector<const SharedVariable *> shared;
+    size_t static_shared_bytes = 0, dynamic_shared_limit = 0;
+    MUfunction handle = nullptr;
+
+    unsigned max_threads() const;
+};
+
+struct Module {
+    Context *context;
+    std::string library;  // kept so that a fault can be given its source line
+    void *loaded = nullptr;
+    uintptr_t base = 0, end = 0;
+    Index *thread_index, *block_index, *block_size, *grid_size;
+    std::vector<SharedVariable> shared;  // by address
+    const SharedVariable *dynamic_shared;
+    std::unordered_map<std::string, Kernel> kernels;  // by symbol
+    std::unordered_map<std::string, AllocationRef> variables;
+
+    ~Module();
+};
+
+struct Function {
+    std::shared_ptr<Module> module;
+    Kernel *kernel;
+};
+Function find_function(MUfunction handle);
+
+// The shared library that the image holds for our card.
+std::string unpack_image(const void *image, size_t available);
+std::shared_ptr<Module> load_module(std::string library, Context &context);
+void unload_modules(const Context &context);
+// As " at file:line", or empty where that cannot be found.
+std::string source_line(const Module &module, uintptr_t instruction);
+
+}  // namespace musa_emu

@@ -1,0 +1,2 @@
+/* Programs include this for the device functions. */
+#include "musa_runtime.h"

@@ -1,0 +1,2 @@
+/* Programs include this for threadIdx and its kin. */
+#include "musa_runtime.h"

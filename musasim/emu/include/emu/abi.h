@@ -1,0 +1,81 @@
+// What a compiled image and the stand-in driver agree on. A change here needs a new IMAGE_FORMAT,
+// in this file and in mcc/image.py.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+namespace musa_emu {
+
+constexpr uint32_t IMAGE_FORMAT = 1;
+constexpr size_t MAX_PARAMETER_BYTES = 4096;
+constexpr size_t MAX_SHARED_BYTES = 192 * 1024;
+// Each shared variable lies between two margins, so that an overrun hits nothing valid.
+constexpr size_t SHARED_MARGIN = 4096;
+// All ones is a NaN in every floating-point type.
+constexpr unsigned char POISON = 0xff;
+
+struct Index {
+    unsigned x, y, z;
+};
+
+struct Parameter {
+    unsigned size, alignment;
+};
+
+// Every kernel holds one of these as a local static named musa_emu_kernel.
+struct KernelRecord {
+    void (*call)(void *kernel, void **arguments);
+    const Parameter *parameters;
+    unsigned parameter_count;
+    unsigned launch_bound;  // 0 where the kernel states none
+};
+
+// A range that the running kernel is known to be allowed. A small hash table of them, by page,
+// keeps nearly all address checks out of the driver.
+struct Window {
+    uintptr_t start, size;
+};
+constexpr unsigned WINDOW_BITS = 10;
+inline size_t window_slot(uintptr_t address) {
+    return ((address >> 12) * 0x9e3779b97f4a7c15ull) >> (64 - WINDOW_BITS);
+}
+
+struct Vote {
+    unsigned ballot, members;  // within the caller's 32 lanes
+    bool any, all;
+};
+
+struct Tally {
+    unsigned yes, threads;
+};
+
+enum class Element { half, bfloat16, float32, int8, uint8, int32 };
+
+// One lane's share of d = a b + c. The lanes hold each matrix in row-major order, in equal runs.
+struct MatrixProduct {
+    int m, n, k;
+    Element input, addend, result;
+    bool saturate;
+    const void *a, *b, *c;
+    void *d;
+};
+
+// The driver fills in an image's copy when it loads the image. `site` is a return address.
+struct Services {
+    Window stacks;
+    const Window *windows;
+    void (*check_access)(uintptr_t address, size_t bytes, bool write, void *site);
+    void (*misaligned)(uintptr_t address, size_t alignment, const char *type, void *site);
+    void (*fail)(int code, const char *message, void *site);
+    Tally (*barrier)(bool predicate);
+    uint64_t (*shuffle)(unsigned mask, uint64_t value, unsigned source_lane);
+    Vote (*vote)(unsigned mask, bool predicate);
+    unsigned (*active_mask)(int line);
+    void (*multiply)(const MatrixProduct *share);
+    void (*yield)();
+    void *(*allocate)(size_t bytes);
+    void (*release)(void *pointer);
+};
+
+}  // namespace musa_emu

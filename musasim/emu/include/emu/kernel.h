@@ -1,0 +1,79 @@
+// What mcc's rewriting of a source file relies on. Like any GPU compiler it compiles a file twice:
+// for the device, where __MUSA_ARCH__ is defined, and for the host, where kernels are stubs.
+#pragma once
+
+#include "../vector_types.h"
+#include "abi.h"
+
+#define MUSA_EMU_HIDDEN __attribute__((visibility("hidden")))
+
+#ifdef __MUSA_ARCH__
+extern "C" {
+MUSA_EMU_HIDDEN extern const uint3 threadIdx, blockIdx;
+MUSA_EMU_HIDDEN extern const dim3 blockDim, gridDim;
+MUSA_EMU_HIDDEN extern const musa_emu::Services musa_emu_services;
+MUSA_EMU_HIDDEN extern char musa_emu_dynamic_shared[];
+}
+#else
+static const uint3 threadIdx{}, blockIdx{};
+static const dim3 blockDim, gridDim;
+__attribute__((unused)) static char musa_emu_dynamic_shared[musa_emu::SHARED_MARGIN + 1];
+#endif
+
+static constexpr int warpSize = MUSA_EMU_WARP_SIZE;
+
+namespace musa_emu {
+
+inline const Services &services() {
+#ifdef __MUSA_ARCH__
+    return musa_emu_services;
+#else
+    __builtin_puts("musasim emulate: a __device__ function was called on the host");
+    __builtin_abort();
+#endif
+}
+
+// Keeps a parameter out of template argument deduction.
+template <class T>
+struct Identity {
+    using Type = T;
+};
+template <class T>
+using Exactly = typename Identity<T>::Type;
+
+template <class T>
+constexpr bool is_reference = false;
+template <class T>
+constexpr bool is_reference<T &> = true;
+
+constexpr unsigned launch_bound(unsigned threads = 0, unsigned = 0, unsigned = 0) { return threads; }
+
+template <size_t...>
+struct Positions {};
+
+template <class Signature>
+struct Caller;
+
+template <class... P>
+struct Caller<void(P...)> {
+    static_assert(!(is_reference<P> || ...), "a kernel cannot take a reference to host memory");
+    static_assert((sizeof(P) + ... + 0) <= MAX_PARAMETER_BYTES,
+                  "a kernel's arguments may take 4096 bytes");
+    static constexpr Parameter parameters[] = {{sizeof(P), alignof(P)}..., {}};
+
+    template <size_t... POSITION>
+    __attribute__((no_sanitize("kernel-address", "alignment"))) static void call(
+        void *kernel, [[maybe_unused]] void **arguments) {
+        reinterpret_cast<void (*)(P...)>(kernel)(*static_cast<P *>(arguments[POSITION])...);
+    }
+
+    template <size_t... POSITION>
+    static constexpr KernelRecord record(Positions<POSITION...>, unsigned bound) {
+        return {call<POSITION...>, parameters, sizeof...(P), bound};
+    }
+    static constexpr KernelRecord record(unsigned bound) {
+        return record(Positions<__integer_pack(sizeof...(P))...>(), bound);
+    }
+};
+
+}  // namespace musa_emu

@@ -1,0 +1,211 @@
+/* The MUSA runtime API, as musasim's stand-in offers it. Plain C. */
+#ifndef MUSA_EMU_RUNTIME_API_H
+#define MUSA_EMU_RUNTIME_API_H
+
+#include <stddef.h>
+
+#include "emu/runtime_enums.h"
+#include "vector_types.h"
+
+#define MUSART_VERSION 40305
+#define MUSARTAPI
+#define MUSART_CB
+
+typedef struct MUstream_st *musaStream_t;
+typedef struct MUevent_st *musaEvent_t;
+typedef struct MUgraph_st *musaGraph_t;
+typedef struct MUgraphExec_st *musaGraphExec_t;
+typedef struct MUgraphNode_st *musaGraphNode_t;
+typedef void (*musaHostFn_t)(void *data);
+typedef void (*musaStreamCallback_t)(musaStream_t stream, musaError_t status, void *data);
+
+#define musaStreamLegacy ((musaStream_t)1)
+#define musaStreamPerThread ((musaStream_t)2)
+
+typedef struct musaUUID_t {
+    char bytes[16];
+} musaUUID_t;
+
+typedef struct musaIpcMemHandle_t {
+    char reserved[64];
+} musaIpcMemHandle_t;
+
+typedef struct musaDeviceProp {
+    char name[256];
+    musaUUID_t uuid;
+    size_t totalGlobalMem, totalConstMem, memPitch, textureAlignment;
+    size_t sharedMemPerBlock, sharedMemPerBlockOptin, sharedMemPerMultiprocessor;
+    int major, minor, multiProcessorCount, warpSize, clockRate;
+    int maxThreadsPerBlock, maxThreadsDim[3], maxGridSize[3];
+    int maxThreadsPerMultiProcessor, maxBlocksPerMultiProcessor;
+    int regsPerBlock, regsPerMultiprocessor;
+    int memoryClockRate, memoryBusWidth, l2CacheSize, ECCEnabled;
+    int pciDomainID, pciBusID, pciDeviceID;
+    int deviceOverlap, asyncEngineCount, concurrentKernels, kernelExecTimeoutEnabled;
+    int integrated, isMultiGpuBoard, computeMode, tccDriver;
+    int canMapHostMemory, unifiedAddressing, managedMemory, concurrentManagedAccess;
+    int pageableMemoryAccess, streamPrioritiesSupported, cooperativeLaunch, memoryPoolsSupported;
+} musaDeviceProp;
+
+typedef struct musaPointerAttributes {
+    musaMemoryType type;
+    int device;
+    void *devicePointer, *hostPointer;
+} musaPointerAttributes;
+
+typedef struct musaFuncAttributes {
+    size_t sharedSizeBytes, constSizeBytes, localSizeBytes;
+    int maxThreadsPerBlock, numRegs, binaryVersion, maxDynamicSharedSizeBytes;
+} musaFuncAttributes;
+
+/* mcc gives each object file one of these: its image, and the host's name for what is in it. */
+typedef struct musaEmuModule {
+    const void *image;
+    size_t count;
+    const struct musaEmuSymbol {
+        const void *host;
+        const char *name;
+    } *symbols;
+} musaEmuModule;
+
+#ifdef __cplusplus
+#define MUSA_EMU_OR(value) = value
+extern "C" {
+#else
+#define MUSA_EMU_OR(value)
+#endif
+#pragma GCC visibility push(default)
+
+musaError_t musaGetLastError(void);
+musaError_t musaPeekAtLastError(void);
+const char *musaGetErrorName(musaError_t error);
+const char *musaGetErrorString(musaError_t error);
+musaError_t musaDriverGetVersion(int *version);
+musaError_t musaRuntimeGetVersion(int *version);
+
+musaError_t musaGetDeviceCount(int *count);
+musaError_t musaSetDevice(int device);
+musaError_t musaGetDevice(int *device);
+musaError_t musaGetDeviceProperties(musaDeviceProp *properties, int device);
+musaError_t musaDeviceGetAttribute(int *value, musaDeviceAttr attribute, int device);
+musaError_t musaDeviceGetPCIBusId(char *text, int length, int device);
+musaError_t musaDeviceGetByPCIBusId(int *device, const char *text);
+musaError_t musaSetDeviceFlags(unsigned flags);
+musaError_t musaGetDeviceFlags(unsigned *flags);
+musaError_t musaDeviceSetLimit(musaLimit limit, size_t value);
+musaError_t musaDeviceGetLimit(size_t *value, musaLimit limit);
+musaError_t musaDeviceSetCacheConfig(musaFuncCache preference);
+musaError_t musaDeviceSynchronize(void);
+musaError_t musaThreadSynchronize(void);
+musaError_t musaDeviceReset(void);
+musaError_t musaDeviceCanAccessPeer(int *can, int device, int peer);
+musaError_t musaDeviceEnablePeerAccess(int peer, unsigned flags);
+musaError_t musaDeviceDisablePeerAccess(int peer);
+musaError_t musaDeviceGetP2PAttribute(int *value, musaDeviceP2PAttr attribute, int source,
+                                      int target);
+musaError_t musaDeviceGetStreamPriorityRange(int *least, int *greatest);
+
+musaError_t musaMalloc(void **pointer, size_t bytes);
+musaError_t musaMallocPitch(void **pointer, size_t *pitch, size_t width, size_t height);
+musaError_t musaMallocManaged(void **pointer, size_t bytes,
+                              unsigned flags MUSA_EMU_OR(musaMemAttachGlobal));
+musaError_t musaMallocAsync(void **pointer, size_t bytes, musaStream_t stream);
+musaError_t musaFree(void *pointer);
+musaError_t musaFreeAsync(void *pointer, musaStream_t stream);
+musaError_t musaMallocHost(void **pointer, size_t bytes);
+musaError_t musaHostAlloc(void **pointer, size_t bytes, unsigned flags);
+musaError_t musaFreeHost(void *pointer);
+musaError_t musaHostRegister(void *pointer, size_t bytes, unsigned flags);
+musaError_t musaHostUnregister(void *pointer);
+musaError_t musaHostGetDevicePointer(void **mapped, void *pointer, unsigned flags);
+musaError_t musaMemGetInfo(size_t *free_bytes, size_t *total_bytes);
+musaError_t musaMemPrefetchAsync(const void *pointer, size_t bytes, int device,
+                                 musaStream_t stream MUSA_EMU_OR(0));
+musaError_t musaPointerGetAttributes(musaPointerAttributes *attributes, const void *pointer);
+musaError_t musaIpcGetMemHandle(musaIpcMemHandle_t *handle, void *pointer);
+musaError_t musaIpcOpenMemHandle(void **pointer, musaIpcMemHandle_t handle, unsigned flags);
+musaError_t musaIpcCloseMemHandle(void *pointer);
+
+musaError_t musaMemcpy(void *target, const void *source, size_t bytes, musaMemcpyKind kind);
+musaError_t musaMemcpyAsync(void *target, const void *source, size_t bytes, musaMemcpyKind kind,
+                            musaStream_t stream MUSA_EMU_OR(0));
+musaError_t musaMemcpy2D(void *target, size_t target_pitch, const void *source, size_t source_pitch,
+                         size_t width, size_t height, musaMemcpyKind kind);
+musaError_t musaMemcpy2DAsync(void *target, size_t target_pitch, const void *source,
+                              size_t source_pitch, size_t width, size_t height, musaMemcpyKind kind,
+                              musaStream_t stream MUSA_EMU_OR(0));
+musaError_t musaMemcpyPeer(void *target, int target_device, const void *source, int source_device,
+                           size_t bytes);
+musaError_t musaMemcpyPeerAsync(void *target, int target_device, const void *source,
+                                int source_device, size_t bytes, musaStream_t stream MUSA_EMU_OR(0));
+musaError_t musaMemset(void *target, int value, size_t bytes);
+musaError_t musaMemsetAsync(void *target, int value, size_t bytes,
+                            musaStream_t stream MUSA_EMU_OR(0));
+musaError_t musaMemset2D(void *target, size_t pitch, int value, size_t width, size_t height);
+
+musaError_t musaGetSymbolAddress(void **pointer, const void *symbol);
+musaError_t musaGetSymbolSize(size_t *bytes, const void *symbol);
+musaError_t musaMemcpyToSymbol(const void *symbol, const void *source, size_t bytes,
+                               size_t offset MUSA_EMU_OR(0),
+                               musaMemcpyKind kind MUSA_EMU_OR(musaMemcpyHostToDevice));
+musaError_t musaMemcpyFromSymbol(void *target, const void *symbol, size_t bytes,
+                                 size_t offset MUSA_EMU_OR(0),
+                                 musaMemcpyKind kind MUSA_EMU_OR(musaMemcpyDeviceToHost));
+musaError_t musaMemcpyToSymbolAsync(const void *symbol, const void *source, size_t bytes,
+                                    size_t offset, musaMemcpyKind kind,
+                                    musaStream_t stream MUSA_EMU_OR(0));
+musaError_t musaMemcpyFromSymbolAsync(void *target, const void *symbol, size_t bytes, size_t offset,
+                                      musaMemcpyKind kind, musaStream_t stream MUSA_EMU_OR(0));
+
+musaError_t musaStreamCreate(musaStream_t *stream);
+musaError_t musaStreamCreateWithFlags(musaStream_t *stream, unsigned flags);
+musaError_t musaStreamCreateWithPriority(musaStream_t *stream, unsigned flags, int priority);
+musaError_t musaStreamGetFlags(musaStream_t stream, unsigned *flags);
+musaError_t musaStreamGetPriority(musaStream_t stream, int *priority);
+musaError_t musaStreamDestroy(musaStream_t stream);
+musaError_t musaStreamSynchronize(musaStream_t stream);
+musaError_t musaStreamQuery(musaStream_t stream);
+musaError_t musaStreamWaitEvent(musaStream_t stream, musaEvent_t event,
+                                unsigned flags MUSA_EMU_OR(0));
+musaError_t musaStreamAddCallback(musaStream_t stream, musaStreamCallback_t callback, void *data,
+                                  unsigned flags);
+musaError_t musaLaunchHostFunc(musaStream_t stream, musaHostFn_t function, void *data);
+
+musaError_t musaEventCreate(musaEvent_t *event);
+musaError_t musaEventCreateWithFlags(musaEvent_t *event, unsigned flags);
+musaError_t musaEventRecord(musaEvent_t event, musaStream_t stream MUSA_EMU_OR(0));
+musaError_t musaEventQuery(musaEvent_t event);
+musaError_t musaEventSynchronize(musaEvent_t event);
+musaError_t musaEventDestroy(musaEvent_t event);
+musaError_t musaEventElapsedTime(float *milliseconds, musaEvent_t start, musaEvent_t end);
+
+musaError_t musaStreamBeginCapture(musaStream_t stream, musaStreamCaptureMode mode);
+musaError_t musaStreamEndCapture(musaStream_t stream, musaGraph_t *graph);
+musaError_t musaStreamIsCapturing(musaStream_t stream, musaStreamCaptureStatus *status);
+musaError_t musaGraphInstantiate(musaGraphExec_t *executable, musaGraph_t graph,
+                                 musaGraphNode_t *error_node, char *log, size_t log_bytes);
+musaError_t musaGraphInstantiateWithFlags(musaGraphExec_t *executable, musaGraph_t graph,
+                                          unsigned long long flags MUSA_EMU_OR(0));
+musaError_t musaGraphLaunch(musaGraphExec_t executable, musaStream_t stream);
+musaError_t musaGraphExecDestroy(musaGraphExec_t executable);
+musaError_t musaGraphDestroy(musaGraph_t graph);
+
+musaError_t musaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments,
+                             size_t shared_bytes, musaStream_t stream);
+musaError_t musaFuncGetAttributes(musaFuncAttributes *attributes, const void *kernel);
+musaError_t musaFuncSetAttribute(const void *kernel, musaFuncAttribute attribute, int value);
+musaError_t musaFuncSetCacheConfig(const void *kernel, musaFuncCache preference);
+musaError_t musaOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, const void *kernel,
+                                                          int block_size, size_t shared_bytes);
+
+/* For the code that mcc writes. */
+void musaEmuRegisterModule(const musaEmuModule *module);
+void musaEmuUnregisterModule(const musaEmuModule *module);
+void musaEmuPushConfiguration(dim3 grid, dim3 block, size_t shared_bytes, musaStream_t stream);
+void musaEmuLaunchConfigured(const void *kernel, void **arguments);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,142 @@
+"""The device pass: MUSA source to an image that the stand-in driver loads."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import struct
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+from .options import WARP_SIZES, Options
+from .rewrite import Rewriter
+from .tools import CompileFailure, Toolkit, encode, run, write_atomically
+
+# These follow include/emu/abi.h and driver/image.cpp.
+IMAGE_FORMAT = 1
+_HEADER = struct.Struct("=8sIIQII")
+
+# Kernels are always built in this one way, whatever -O says: it compiles quickly, and every
+# access to memory calls device/support.cpp first.
+_DEVICE_FLAGS = [
+    "-O1",
+    "-g1",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-ffunction-sections",
+    "-fdata-sections",
+    "-fsigned-char",
+    "-fno-strict-aliasing",
+    "-fwrapv",
+    "-fno-math-errno",
+    "-fno-threadsafe-statics",
+    "-U_FORTIFY_SOURCE",
+    "-fstack-protector-strong",
+    "-fsanitize=kernel-address,alignment",
+    "-fno-sanitize-recover=alignment",
+    "--param=asan-instrumentation-with-call-threshold=0",
+    "--param=asan-stack=0",
+    "--param=asan-globals=0",
+    "-fno-sanitize-address-use-after-scope",
+]
+_WRAPPED = ("memcpy", "memmove", "memset", "malloc", "free", "__assert_fail", "__stack_chk_fail")
+# With nothing exported, linking keeps the kernels and what they use, and drops the host code.
+EXPORT_NOTHING = "{ local: *; };\n"
+
+
+def language_flags(toolkit: Toolkit, architecture: str, standard: str) -> list[str]:
+    """What both passes share."""
+    warp_size = f"-DMUSA_EMU_WARP_SIZE={WARP_SIZES[architecture]}"
+    return [standard, "-D__MUSACC__=1", "-D__MUSA__=1", warp_size, f"-I{toolkit.include}"]
+
+
+def device_flags(toolkit: Toolkit, architecture: str, standard: str) -> list[str]:
+    flags = language_flags(toolkit, architecture, standard)
+    return [*flags, f"-D__MUSA_ARCH__={_number(architecture)}0", *_DEVICE_FLAGS]
+
+
+def prelude(toolkit: Toolkit, architecture: str) -> Path:
+    """GCC takes the precompiled form that lies beside this header whenever the flags allow."""
+    return toolkit.support / f"prelude_{architecture}.h"
+
+
+def _number(architecture: str) -> int:
+    return int(architecture.removeprefix("mp_"))
+
+
+def preprocess(toolkit: Toolkit, options: Options, source: Path, architecture: str) -> str:
+    flags = [*options.preprocessor, *device_flags(toolkit, architecture, options.standard)]
+    first = ["-include", str(prelude(toolkit, architecture)), "-fpch-preprocess"]
+    return run(toolkit.compiler, "-E", *first, *flags, "-x", "c++", source, show_warnings=False)
+
+
+def build_library(
+    toolkit: Toolkit, options: Options, source: Path, architecture: str, scratch: Path
+) -> bytes:
+    """The source's kernels as a shared library, from the cache if it has them."""
+    text = preprocess(toolkit, options, source, architecture)
+    # Generated source lies in a new temporary folder each time, and is still the same source.
+    anywhere = text.replace(f' "{source}"', f' "{source.name}"').replace(f'"{Path.cwd()}//"', '""')
+    digest = hashlib.sha256(encode(f"{architecture} {options.standard} {anywhere}")).hexdigest()
+    cached = toolkit.home / "kernels" / digest
+    with suppress(OSError):
+        return cached.read_bytes()
+
+    rewritten = scratch / f"{architecture}.ii"
+    rewritten.write_bytes(encode(Rewriter(text, for_device=True).rewrite()))
+    compiled, library = rewritten.with_suffix(".o"), rewritten.with_suffix(".so")
+    flags = device_flags(toolkit, architecture, options.standard)
+    run(toolkit.compiler, "-c", "-pipe", "-w", "-fwhole-program", *flags, rewritten, "-o", compiled)
+    if b".init_array" in compiled.read_bytes():  # the constructors of the host's globals
+        run("objcopy", "-R", ".init_array*", "-R", ".fini_array*", compiled)
+    _link(toolkit, source, compiled, library)
+    data = library.read_bytes()
+    with suppress(OSError):  # a read-only toolkit still compiles
+        write_atomically(cached, data)
+    return data
+
+
+def _link(toolkit: Toolkit, source: Path, compiled: Path, library: Path) -> None:
+    wraps = ",".join(f"--wrap={name}" for name in _WRAPPED)
+    flags = ["-shared", "-nostdlib", f"-Wl,--gc-sections,-z,defs,--as-needed,{wraps}"]
+    flags += ["-Xlinker", f"--version-script={toolkit.support / 'exports.map'}"]
+    command: list[str | Path] = [toolkit.compiler, *flags, "-o", library]
+    command += [compiled, toolkit.support / "support.o"]
+    try:
+        run(*command, "-lm", "-lc", "-lgcc")
+    except CompileFailure:
+        _link_with_cpp_library(command, source)
+
+
+def _link_with_cpp_library(command: list[str | Path], source: Path) -> None:
+    """Few kernels need it, as for virtual functions, and it doubles the time to link."""
+    try:
+        run(*command, "-lstdc++", "-lm", "-lgcc_s", "-lc", "-lgcc")
+    except CompileFailure as failure:
+        missing = sorted(set(re.findall(r"undefined reference to [`'](.*)'", str(failure))))
+        if not missing:
+            raise
+        raise CompileFailure(
+            f"{source}: error: device code uses what this file does not define for the device: "
+            + ", ".join(missing)
+        ) from None
+
+
+def pack(libraries: dict[str, bytes]) -> bytes:
+    """An image with a library for each architecture."""
+    image = b""
+    for position, (architecture, library) in enumerate(libraries.items(), 1):
+        more = position < len(libraries)
+        fields = (IMAGE_FORMAT, _number(architecture), len(library), zlib.adler32(library), more)
+        image += _HEADER.pack(b"MUSAEMU", *fields) + library
+    return image
+
+
+def build_image(toolkit: Toolkit, options: Options, source: Path, scratch: Path) -> bytes:
+    return pack(
+        {
+            architecture: build_library(toolkit, options, source, architecture, scratch)
+            for architecture in options.architectures
+        }
+    )

@@ -1,0 +1,146 @@
+"""mcc's command line, which is clang's with a few additions."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from .tools import CompileFailure
+
+WARP_SIZES = {"mp_21": 128, "mp_22": 128, "mp_31": 32}
+DEFAULT_STANDARD = "-std=gnu++17"
+
+_PREPROCESSOR = ("-I", "-D", "-U", "-include", "-isystem", "-iquote", "-idirafter", "-imacros")
+_DEPENDENCY_VALUES = ("-MF", "-MT", "-MQ")
+_LINKER_VALUES = ("-L", "-l", "-Xlinker", "-u", "-T", "-z", "-rpath")
+_ARCHITECTURE = re.compile(r"(?:--offload-arch|--cuda-gpu-arch|--musa-gpu-arch|-?-arch)=(.*)")
+_OLD_STANDARD = re.compile(r"--?std=(c|gnu)\+\+(98|03|0x|11|1y|14)")
+# These choose among things that the stand-in does in one way only.
+_WITHOUT_EFFECT = re.compile(
+    r"-mtgpu|--(cuda|musa)-path=.*|--?use[_-]fast[_-]math|-f(no-)?(cuda|musa|gpu)-(?!rdc).*"
+    r"|-fno-gpu-rdc|-flto.*|-f(no-)?color-diagnostics|-ferror-limit=.*|-Qunused-arguments"
+    r"|--?(generate-)?line-?info|-gline-tables-only|-G|--?expt-.*|--?extended-lambda|-Od"
+    r"|-fno-signed-char|-stdlib=libstdc\+\+|-Wno-(error=)?(unknown|unused-command|pass-failed).*"
+)
+
+
+class Source(NamedTuple):
+    path: Path
+    language: str | None  # None leaves it to the suffix
+
+    @property
+    def is_musa(self) -> bool:
+        if self.language is None:
+            return self.path.suffix in (".mu", ".cu")
+        return self.language in ("musa", "cuda")
+
+
+class Options:
+    def __init__(self, argv: list[str]) -> None:
+        self.stop_after: str | None = None  # -c, -E and the like
+        self.device_only = False
+        self.host_only = False
+        self.output: Path | None = None
+        self.architectures: list[str] = []
+        self.standard = DEFAULT_STANDARD
+        self.preprocessor: list[str] = []
+        self.dependencies: list[str] = []
+        self.host: list[str] = []
+        # In the order given, which matters to the linker.
+        self.link: list[Source | str] = []
+        self._language: str | None = None
+        self._read_all(argv)
+        if not self.architectures:
+            wide = os.environ.get("MUSASIM_EMU_WARP_SIZE") == "128"
+            self.architectures = ["mp_22" if wide else "mp_31"]
+
+    @property
+    def sources(self) -> list[Source]:
+        return [item for item in self.link if isinstance(item, Source)]
+
+    def _read_all(self, argv: list[str]) -> None:
+        words = iter(argv)
+        for word in words:
+            if not self._read_with_value(word, words):
+                self._read_alone(word)
+
+    def _read_with_value(self, word: str, rest: Iterator[str]) -> bool:
+        def value(flag: str) -> str:
+            found = word[len(flag) :] or next(rest, None)
+            if found is None:
+                raise CompileFailure(f"mcc: error: {flag} needs a value")
+            return found
+
+        if word in ("-mllvm", "-Xclang"):
+            value(word)
+        elif word.startswith(("-Xcompiler", "-Xarch_host")):
+            flag = word.partition("=")[0]
+            self._read_all(re.split(r"[ ,]+", value(flag).removeprefix("=")))
+        elif word.startswith("-o"):
+            self.output = Path(value("-o"))
+        elif word.startswith("-x"):
+            language = value("-x")
+            self._language = None if language == "none" else language
+        elif flag := _leading(word, _PREPROCESSOR):
+            self.preprocessor += [flag, value(flag)]
+        elif flag := _leading(word, _DEPENDENCY_VALUES):
+            self.dependencies += [flag, value(flag)]
+        elif word in _LINKER_VALUES:
+            self.link += [word, value(word)]
+        else:
+            return False
+        return True
+
+    def _read_alone(self, word: str) -> None:
+        if match := _ARCHITECTURE.fullmatch(word):
+            self._add_architectures(match[1])
+        elif _WITHOUT_EFFECT.fullmatch(word) or _OLD_STANDARD.fullmatch(word):
+            pass
+        elif re.fullmatch(r"--(cuda|musa|offload)-device-only", word):
+            self.device_only = True
+        elif re.fullmatch(r"--(cuda|musa|offload)-host-only", word):
+            self.host_only = True
+        elif word in ("-fgpu-rdc", "-fcuda-rdc", "-rdc=true", "-dc"):
+            raise CompileFailure(
+                f"mcc: error: the stand-in has no {word}: define each __device__ function in the "
+                "file that calls it, or in a header"
+            )
+        elif word in ("-c", "-E", "-M", "-MM", "-fsyntax-only"):
+            self.stop_after = word
+        elif word in ("-MD", "-MMD", "-MP"):
+            self.dependencies.append(word)
+        elif re.match(r"--?std=(c|gnu)\+\+", word):
+            self.standard = "-" + word.lstrip("-")
+        elif word.startswith(("-l", "-L", "-Wl,", "-static")) or word in ("-shared", "-rdynamic"):
+            self.link.append(word)
+        elif word.startswith("-"):
+            self.host.append(word)
+        elif word.startswith("@"):
+            self._read_all(shlex.split(_existing(word[1:]).read_text()))
+        elif re.search(r"\.(o|a|so(\.\d+)*)$", word):
+            self.link.append(str(_existing(word)))
+        else:
+            self.link.append(Source(_existing(word), self._language))
+
+    def _add_architectures(self, names: str) -> None:
+        for name in names.split(","):
+            if name == "native" or name in self.architectures:
+                continue
+            if name not in WARP_SIZES:
+                known = ", ".join(WARP_SIZES)
+                raise CompileFailure(f"mcc: error: unknown architecture {name!r}; use {known}")
+            self.architectures.append(name)
+
+
+def _leading(word: str, flags: tuple[str, ...]) -> str | None:
+    return next((flag for flag in flags if word.startswith(flag)), None)
+
+
+def _existing(name: str) -> Path:
+    if not Path(name).exists():
+        raise CompileFailure(f"mcc: error: no such file: {name!r}")
+    return Path(name)

@@ -1,0 +1,260 @@
+"""Turns preprocessed MUSA source into C++, keeping every line where it was.
+
+include/emu/kernel.h and prelude.h define what the new text refers to, and driver/image.cpp finds
+kernels and shared variables by the names given here.
+"""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from itertools import takewhile
+
+from .tokens import (
+    OPAQUE,
+    Token,
+    Unbalanced,
+    declared_name,
+    grouped,
+    inside,
+    one_line,
+    outside_templates,
+    scan,
+    split_declarators,
+)
+
+_KEYWORDS = "global|device|constant|shared|managed|launch_bounds|noinline"
+_MARKER = re.compile(OPAQUE + rf"|(?P<marker><<<|__(?:{_KEYWORDS})__\b)", re.MULTILINE)
+_KEPT = "__attribute__((used, retain))"
+_NOT_A_CALLEE = frozenset(("return", "else", "do", "if", "for", "while", "switch", "constexpr"))
+_LOOK_BACK = 4096
+
+
+class Rewriter:
+    def __init__(self, source: str, *, for_device: bool) -> None:
+        self._source = source
+        self._for_device = for_device
+        self._edits: dict[tuple[int, int], str] = {}
+        self._declarations = 0
+        self.has_device_code = False
+
+    def rewrite(self) -> str:
+        handlers = {
+            "__global__": self._kernel,
+            "__device__": self._device_entity,
+            "__constant__": self._device_entity,
+            "__shared__": self._shared_declaration,
+            "__managed__": self._managed_variable,
+            "__launch_bounds__": self._launch_bounds,
+            "__noinline__": self._noinline,
+            "<<<": self._launch,
+        }
+        for match in _MARKER.finditer(self._source):
+            marker = Token(match["marker"] or "", match.start(), match.end())
+            before = self._source[marker.start - 1]
+            if marker.text and not (marker.is_word and (before.isalnum() or before == "_")):
+                with suppress(Unbalanced):
+                    handlers[marker.text](marker)
+        pieces, position = [], 0
+        for (start, end), text in sorted(self._edits.items()):
+            pieces += [self._source[position:start], text]
+            position = max(position, end)
+        return "".join([*pieces, self._source[position:]])
+
+    def _replace(self, token: Token, text: str = "") -> None:
+        line_breaks = re.findall(r"\n(?:#.*)?", self._source[token.start : token.end])
+        self._edits[token.start, token.end] = text + "".join(line_breaks)
+
+    def _insert(self, position: int, text: str) -> None:
+        self._edits[position, position] = self._edits.get((position, position), "") + text
+
+    def _tokens_before(self, marker: Token) -> list[Token]:
+        line_start = self._source.rfind("\n", 0, max(0, marker.start - _LOOK_BACK)) + 1
+        return list(scan(self._source, line_start, marker.start))
+
+    def _declaration_start(self, marker: Token) -> int:
+        start = marker.start
+        for token in reversed(self._tokens_before(marker)):
+            if token.text in (";", "{", "}", ":"):
+                break
+            start = token.start
+        return start
+
+    def _head(self, start: int) -> tuple[list[Token], Token]:
+        """A declaration's tokens up to its `{` or `;`, and that sign."""
+        head = []
+        for token in grouped(scan(self._source, start), braces=False):
+            if token.text in ("{", ";"):
+                return head, token
+            head.append(token)
+        raise Unbalanced
+
+    def _kernel(self, marker: Token) -> None:
+        head, opening = self._head(self._declaration_start(marker))
+        is_definition = opening.text == "{"
+        # A kernel must stay one function under its own name, whoever calls it.
+        self._replace(marker, "__attribute__((used, noipa))" if is_definition else "")
+        after_marker = outside_templates(token for token in head if token.start > marker.start)
+        parameters = next((token for token in after_marker if token.text == "("), None)
+        if not is_definition or parameters is None:
+            return
+        self.has_device_code = True
+        if self._for_device:
+            self._replace(marker, f"__attribute__((noipa)) {_KEPT}")
+            self._insert(opening.end, self._kernel_record(head, parameters))
+        else:
+            self._insert(opening.end, self._launch_stub(parameters))
+
+    def _kernel_record(self, head: list[Token], parameters: Token) -> str:
+        bounds = "()"
+        for token, following in zip(head, head[1:], strict=False):
+            if token.text == "__launch_bounds__":
+                bounds = one_line(self._source, following)
+        return (
+            f" struct musa_emu_signature {{ static void of{one_line(self._source, parameters)}; }};"
+            f" {_KEPT} static constexpr ::musa_emu::KernelRecord musa_emu_kernel ="
+            " ::musa_emu::Caller<decltype(musa_emu_signature::of)>::record("
+            f"::musa_emu::launch_bound{bounds});"
+        )
+
+    def _launch_stub(self, parameters: Token) -> str:
+        arguments = ["&musa_emu_kernel"]
+        for declarator in split_declarators(inside(self._source, parameters)):
+            signs = [token.text for token in declarator]
+            if signs == ["void"]:
+                break
+            token = declared_name(self._source, declarator, has_type=True)
+            name = token.text or f"musa_emu_argument_{len(arguments)}"
+            if not token.text:
+                self._insert(token.start, f" {name}")
+            arguments.append(f"{name}..." if "..." in signs else name)
+        return (
+            " __attribute__((used)) static char musa_emu_kernel;"
+            f" return ::musa_emu::launch({', '.join(arguments)});"
+        )
+
+    def _device_entity(self, marker: Token) -> None:
+        """A function loses its mark. A variable must outlive optimisation, for the host to find."""
+        head, _ = self._head(marker.end)
+        before = {token.text for token in self._head(self._declaration_start(marker))[0]}
+        declarator = list(takewhile(lambda token: token.text != "=", outside_templates(head)))
+        is_function = not declarator or any(
+            token.text == "operator"
+            or (token.text == "(" and not self._source.startswith(("(*", "(&"), token.start))
+            for token in declarator
+        )
+        is_lambda = self._source[: marker.start].rstrip().endswith(("]", ")"))
+        is_lambda = is_lambda and "[" in before and not any(t.is_word for t in declarator[:1])
+        if is_function or is_lambda or before & {"__shared__", "extern"}:
+            self._replace(marker)
+        else:
+            self.has_device_code = True
+            self._replace(marker, _KEPT if self._for_device else "__attribute__((used))")
+
+    def _shared_declaration(self, marker: Token) -> None:
+        """Each variable becomes a reference into storage of its own, with margins around it."""
+        start = self._declaration_start(marker)
+        tokens = []
+        for end in grouped(scan(self._source, start)):
+            if end.text == ";":
+                break
+            tokens.append(end)
+        else:
+            raise Unbalanced
+        markers = ("__shared__", "__device__", "static", "extern")
+        for token in tokens:
+            if token.text in markers:
+                self._replace(token)
+        is_dynamic = any(token.text == "extern" for token in tokens)
+        declarators = split_declarators(token for token in tokens if token.text not in markers)
+        self._declarations += 1
+        layout = f"musa_emu_layout_{self._declarations}"
+        # The declaration itself becomes a struct's members, whose types we can then name.
+        self._insert(start, f"struct {layout} {{ char musa_emu_first; ")
+        text = "; };"
+        for index, declarator in enumerate(declarators):
+            name = declared_name(self._source, declarator, has_type=index == 0).text
+            kind = f"decltype({layout}::{name})"
+            storage = "musa_emu_dynamic_shared" if is_dynamic else f"musa_emu_shared_{name}"
+            if not is_dynamic:
+                text += (
+                    f" alignas(::musa_emu::SHARED_MARGIN) static char {storage}"
+                    f"[sizeof({kind}) + 2 * ::musa_emu::SHARED_MARGIN];"
+                )
+            text += (
+                f" __attribute__((unused)) static {kind} &{name} ="
+                f" *({kind} *)(void *)({storage} + ::musa_emu::SHARED_MARGIN);"
+            )
+        self._replace(end, text)
+
+    def _managed_variable(self, marker: Token) -> None:
+        advice = "the stand-in has no __managed__ variables; use musaMallocManaged"
+        self._replace(marker)
+        self._insert(self._declaration_start(marker), f'static_assert(false, "{advice}"); ')
+
+    def _launch_bounds(self, marker: Token) -> None:
+        arguments = next(grouped(scan(self._source, marker.end)), marker)
+        self._replace(Token(marker.text, marker.start, arguments.end))
+
+    def _noinline(self, marker: Token) -> None:
+        # The C++ library has this word inside its own attributes.
+        if not self._source[marker.end : marker.end + 80].lstrip().startswith((")", ",")):
+            self._replace(marker, "__attribute__((noinline))")
+
+    def _launch(self, marker: Token) -> None:
+        """`k<<<c>>>(a)` becomes `(configure(c), k(a))`."""
+        before = self._tokens_before(marker)
+        if not before or before[-1].text == "operator":
+            return
+        for arguments in grouped(scan(self._source, marker.end)):
+            configuration = self._source[marker.end : arguments.start].rstrip()
+            if arguments.text == "(" and re.search(r">\s*>\s*>(\s*\n#.*)*$", configuration):
+                break
+            if arguments.text == ";":
+                raise Unbalanced
+        else:
+            raise Unbalanced
+        closing = list(scan(self._source, marker.end, arguments.start))[-3]
+        inner = one_line(self._source, Token("", marker.end, closing.start))
+        self._insert(_callee_start(before), f"(::musa_emu::configure({inner}), ")
+        self._replace(Token("", marker.start, arguments.start))
+        self._insert(arguments.end, ")")
+
+
+def _callee_start(tokens: list[Token]) -> int:
+    """Where the expression that ends these tokens begins: `ns::k<T>`, `table[i]`, `(*p)`."""
+    openers = {")": "(", "]": "[", ">": "<"}
+    index = len(tokens) - 1
+    while index > 0:
+        sign = tokens[index].text
+        if sign in openers:
+            index = _opening_index(tokens, index, openers[sign])
+            previous = tokens[index - 1]
+            is_name = previous.is_word and previous.text not in _NOT_A_CALLEE
+            if not (is_name or sign != ")"):
+                break
+            index -= 1
+        elif tokens[index - 1].text == "template":
+            index -= 1
+        elif tokens[index - 1].text in ("::", ".", "->"):
+            owner = tokens[index - 2]
+            is_owner = owner.text in (">", "]") or owner.is_word
+            if tokens[index - 1].text == "::" and (not is_owner or owner.text in _NOT_A_CALLEE):
+                return tokens[index - 1].start
+            index -= 2
+        else:
+            break
+    return tokens[max(index, 0)].start
+
+
+def _opening_index(tokens: list[Token], closing: int, opener: str) -> int:
+    depth = parentheses = 0
+    for index in range(closing, -1, -1):
+        sign = tokens[index].text
+        if opener == "<":
+            parentheses += (sign == ")") - (sign == "(")
+        if not parentheses:
+            depth += (sign == tokens[closing].text) - (sign == opener)
+        if depth == 0:
+            return index
+    raise Unbalanced

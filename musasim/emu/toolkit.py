@@ -1,0 +1,222 @@
+"""Builds the stand-in toolkit, once for each version of its sources and of the compiler."""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import hashlib
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from musasim.emu.mcc import image
+from musasim.emu.mcc.options import DEFAULT_STANDARD, WARP_SIZES
+from musasim.emu.mcc.tools import CompileFailure, Toolkit, run
+
+SOURCES = Path(__file__).parent
+OLDEST_GCC = 11
+_SOURCE_FOLDERS = ("device", "driver", "include", "mcc", "runtime", "verbs")
+_LIBRARY_FLAGS = [
+    *("-std=gnu++17", "-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden", "-pthread"),
+    "-U_FORTIFY_SOURCE",
+]
+# The scheduler and the matrix product are what a kernel's time goes into.
+_HOT_DRIVER_FILES = ("block.cpp", "matrix.cpp")
+_PRECOMPILED_FOR = ("mp_22", "mp_31")
+_VERSION_SCRIPT = "forwarded-versions.map"
+_VERBS_VERSIONS = {
+    "IBVERBS_1.1": "ibv_reg_mr; ibv_dereg_mr;",
+    "IBVERBS_1.7": "ibv_reg_mr_iova;",
+    "IBVERBS_1.8": "ibv_reg_mr_iova2;",
+    "IBVERBS_1.12": "ibv_reg_dmabuf_mr;",
+}
+
+
+class ToolkitError(Exception):
+    """The toolkit cannot be built here."""
+
+
+def ensure_toolkit(cache: Path) -> Path:
+    """The folder to use as MUSA_HOME."""
+    compiler = _find_compiler()
+    python = str(Path(sys.executable).resolve())
+    digest = hashlib.sha256(f"{_identity(compiler)} {python}".encode())
+    for path in _source_files():
+        digest.update(path.name.encode() + path.read_bytes())
+    home = cache.absolute() / digest.hexdigest()[:16]
+    if ":" in str(home):
+        raise ToolkitError(f"search paths cannot hold {home}; set MUSASIM_CACHE to another folder")
+    _build_once(home, lambda: _build_toolkit(Toolkit(home, compiler), python))
+    return home
+
+
+def ensure_verbs(home: Path) -> Path | None:
+    """The folder of the forwarding libibverbs, or None on a machine with no verbs library."""
+    system = _system_verbs()
+    if system is None:
+        return None
+    folder = home / f"verbs-{hashlib.sha256(_identity(system).encode()).hexdigest()[:8]}"
+    _build_once(folder, lambda: _build_verbs(Toolkit(home, _find_compiler()), system, folder))
+    return folder
+
+
+def _source_files() -> Iterator[Path]:
+    yield Path(__file__)
+    for folder in _SOURCE_FOLDERS:
+        for parent, _, names in sorted(os.walk(SOURCES / folder)):
+            sources = (name for name in names if name.endswith((".h", ".hpp", ".cpp", ".py")))
+            yield from (Path(parent, name) for name in sorted(sources))
+
+
+def _identity(program: str) -> str:
+    """Changes when the file does, and is the same in a guest that shares our file system."""
+    status = Path(program).stat()
+    return f"{Path(program).resolve()} {status.st_size} {int(status.st_mtime)}"
+
+
+def _find_compiler() -> str:
+    if sys.platform != "linux":
+        raise ToolkitError("the stand-ins need Linux")
+    name = os.environ.get("MUSASIM_CXX") or "g++"
+    path = shutil.which(name)
+    if path is None:
+        raise ToolkitError(f"{name} was not found; install g++, or name one in MUSASIM_CXX")
+    return str(Path(path).absolute())
+
+
+def _system_verbs() -> str | None:
+    """Asks the loader, in this process, which file it would give a program."""
+    try:
+        ctypes.CDLL("libibverbs.so.1")
+    except OSError:
+        return None
+    maps = Path("/proc/self/maps").read_text()
+    mapped = map(Path, re.findall(r"/.*/libibverbs\.so[.\d]*$", maps, re.MULTILINE))
+    # Under emulation already, we have loaded a forwarder too.
+    return next(
+        (str(path) for path in mapped if not (path.parent / _VERSION_SCRIPT).exists()), None
+    )
+
+
+def _build_once(folder: Path, build: Callable[[], None]) -> None:
+    """Builds in place, because precompiled headers record their paths."""
+    ready = folder / "ready"
+    if ready.exists():
+        return
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with folder.with_name(f"{folder.name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not ready.exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                build()
+                ready.touch()
+    except OSError as error:
+        raise ToolkitError(
+            f"cannot build in {folder}: {error.strerror}; set MUSASIM_CACHE to a writable folder"
+        ) from None
+    except CompileFailure as failure:
+        raise ToolkitError(f"cannot build the stand-ins:\n{failure}") from None
+
+
+def _require_gcc(compiler: str) -> None:
+    macros = run(compiler, "-dM", "-E", "-x", "c++", os.devnull)
+    version = re.search(r"#define __GNUC__ (\d+)", macros)
+    if "__clang__" in macros or not version or int(version[1]) < OLDEST_GCC:
+        raise ToolkitError(f"{compiler} is not g++ {OLDEST_GCC} or later; name one in MUSASIM_CXX")
+
+
+def _build_toolkit(toolkit: Toolkit, python: str) -> None:
+    from concurrent.futures import ThreadPoolExecutor
+
+    _require_gcc(toolkit.compiler)
+    if sys.stderr.isatty():
+        print("musasim emulate: building the stand-ins, once", file=sys.stderr)
+    _lay_out(toolkit, python)
+    driver = sorted((SOURCES / "driver").glob("*.cpp"))
+    units = {
+        "driver": ("-O1", [path for path in driver if path.name not in _HOT_DRIVER_FILES]),
+        "scheduler": ("-O2", [path for path in driver if path.name in _HOT_DRIVER_FILES]),
+        "runtime": ("-O0", sorted((SOURCES / "runtime").glob("*.cpp"))),
+        "support": ("-O2", [SOURCES / "device" / "support.cpp"]),
+    }
+    with ThreadPoolExecutor(max_workers=os.cpu_count()) as pool:
+        jobs = [pool.submit(_compile, toolkit, name, *unit) for name, unit in units.items()]
+        jobs += [pool.submit(_precompile, toolkit, name) for name in _PRECOMPILED_FOR]
+        for job in jobs:
+            job.result()
+    objects = {name: toolkit.support / f"{name}.o" for name in units}
+    renamed = re.findall(r"#define (\w+) \1_v2", (toolkit.include / "musa.h").read_text())
+    plain_names = [f"-Wl,--defsym={name}={name}_v2" for name in renamed]
+    _link(toolkit, "libmusa.so.1", objects["driver"], objects["scheduler"], *plain_names, "-ldl")
+    _link(toolkit, "libmusart.so.4", objects["runtime"], f"-L{toolkit.lib}", "-lmusa")
+
+
+def _lay_out(toolkit: Toolkit, python: str) -> None:
+    home = toolkit.home
+    for name in ("bin", "lib", "support", "kernels"):
+        (home / name).mkdir()
+    (home / "lib64").symlink_to("lib")
+    no_bytecode = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(SOURCES / "include", toolkit.include)
+    shutil.copytree(SOURCES / "mcc", toolkit.support / "mcc", ignore=no_bytecode)
+    (toolkit.support / "exports.map").write_text(image.EXPORT_NOTHING)
+    for architecture in WARP_SIZES:
+        image.prelude(toolkit, architecture).write_text('#include "emu/prelude.h"\n')
+    start = (
+        f"import sys; sys.path.insert(0, {str(toolkit.support)!r}); from mcc.main import main; "
+        f"sys.exit(main(sys.argv[1:], {str(home)!r}, {toolkit.compiler!r}))"
+    )
+    launcher = home / "bin" / "mcc"
+    launcher.write_text(f'#!/bin/sh\nexec {shlex.join([python, "-I", "-S", "-c", start])} "$@"\n')
+    launcher.chmod(0o755)
+    run(launcher, "--version")  # leaves its bytecode, for those who may only read the cache
+
+
+def _compile(toolkit: Toolkit, name: str, level: str, sources: list[Path]) -> None:
+    """Many files make one unit, since reading the C++ library's headers is most of the work."""
+    includes = [word for path in sources[1:] for word in ("-include", str(path))]
+    flags = [*_LIBRARY_FLAGS, level, "-fno-stack-protector", f"-I{toolkit.include}"]
+    run(toolkit.compiler, "-c", *flags, *includes, sources[0], "-o", toolkit.support / f"{name}.o")
+
+
+def _precompile(toolkit: Toolkit, architecture: str) -> None:
+    header = image.prelude(toolkit, architecture)
+    flags = image.device_flags(toolkit, architecture, DEFAULT_STANDARD)
+    run(toolkit.compiler, *flags, "-x", "c++-header", header, "-o", f"{header}.gch")
+
+
+def _link(toolkit: Toolkit, soname: str, *inputs: str | Path) -> None:
+    # Signal and exit handlers point into the library, so it must never be unloaded.
+    flags = f"-Wl,-soname,{soname},-z,defs,-z,nodelete,-Bsymbolic,-rpath,$ORIGIN"
+    run(toolkit.compiler, "-shared", "-pthread", flags, *inputs, "-o", toolkit.lib / soname)
+    (toolkit.lib / soname).with_suffix("").symlink_to(soname)
+
+
+def _build_verbs(toolkit: Toolkit, system: str, folder: Path) -> None:
+    # Providers and librdmacm check that "libibverbs.so.1" defines the versions that they need.
+    versions = {name.decode() for name in re.findall(rb"IBVERBS_[\w.]+", Path(system).read_bytes())}
+    versions |= _VERBS_VERSIONS.keys()
+    script = folder / _VERSION_SCRIPT
+    script.write_text(
+        "".join(f"{name} {{ {_VERBS_VERSIONS.get(name, '')} }};\n" for name in sorted(versions))
+    )
+    # The system's library has our own soname, so it must be needed by its path. Linking against
+    # an empty library with that path as its soname records just that.
+    by_path = folder / "by-path.so"
+    soname = ("-Xlinker", f"-soname={system}")
+    run(toolkit.compiler, "-shared", *soname, "-x", "c++", os.devnull, "-o", by_path)
+    library = folder / "libibverbs.so.1"
+    run(
+        toolkit.compiler,
+        *(*_LIBRARY_FLAGS, "-O1", f"-I{toolkit.include}", f'-DSYSTEM_LIBRARY="{system}"'),
+        *("-shared", SOURCES / "verbs" / "forward.cpp", "-o", library),
+        *("-Xlinker", f"--version-script={script}", "-Wl,-soname,libibverbs.so.1"),
+        *("-Wl,--no-as-needed", by_path, "-Wl,--as-needed", "-ldl"),
+    )
+    by_path.unlink()
