@@ -61,7 +61,7 @@ class Tensor:
 
     @property
     def alignment(self) -> int:
-        """The largest power of two that the first element's address is known to be a multiple of."""
+        """The largest power of two that is known to divide its address."""
         return math.gcd(self.offset, STORAGE_ALIGNMENT)
 
     @property
