@@ -61,3 +61,11 @@ def other_device(gpu_rank):
     if len(gpu_rank.devices) < 2:
         pytest.skip("this needs two GPUs")
     return gpu_rank.device(1)
+
+
+@pytest.fixture
+def nic_rank(nic):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", musasim.LeakWarning)
+        with musasim.open(**nic) as rank:
+            yield rank

@@ -209,8 +209,8 @@ class Run(Resource):
         if state.failure == library.LOOP_BAD_COMPLETION:
             return self._bad_completion()
         action, likely = {
-            library.LOOP_SEND_REFUSED: (f"post {self._pattern.op.name}", causes.FULL_SEND_QUEUE),
-            library.LOOP_RECEIVE_REFUSED: ("post a receive", causes.FULL_RECEIVE_QUEUE),
+            library.LOOP_SEND_REFUSED: (f"post {self._pattern.op.name}", causes.SENDING),
+            library.LOOP_RECEIVE_REFUSED: ("post a receive", causes.RECEIVING),
             library.LOOP_POLL_FAILED: ("poll a completion queue", None),
             library.LOOP_NO_THREAD: ("start a pattern's thread", None),
         }[state.failure]

@@ -233,6 +233,7 @@ struct ibv_srq *ibv_create_srq(struct ibv_pd *, struct ibv_srq_init_attr *);
 int ibv_destroy_srq(struct ibv_srq *);
 struct ibv_qp *ibv_create_qp(struct ibv_pd *, struct ibv_qp_init_attr *);
 int ibv_modify_qp(struct ibv_qp *, struct ibv_qp_attr *, int);
+int ibv_query_qp(struct ibv_qp *, struct ibv_qp_attr *, int, struct ibv_qp_init_attr *);
 int ibv_destroy_qp(struct ibv_qp *);
 struct ibv_ah *ibv_create_ah(struct ibv_pd *, struct ibv_ah_attr *);
 int ibv_destroy_ah(struct ibv_ah *);

@@ -30,11 +30,13 @@ from musasim.real.verbs.library import Causes
 _PEER_MODULES = {"mu": "mt_peermem", "cu": "nvidia_peermem"}
 _DMABUF_FLAGS = {"mu": "--use_musa_dmabuf", "cu": "--use_cuda_dmabuf"}
 
-FULL_SEND_QUEUE = {
+SENDING = {
     ENOMEM: "The send queue is full: poll its completions first, and signal at least one request "
-    "in every send_depth"
+    "in every send_depth",
+    EINVAL: "The NIC refuses this request, or the queue pair has stopped. Atomics must be aligned "
+    "to 8 bytes, and a datagram must fit the MTU",
 }
-FULL_RECEIVE_QUEUE = {ENOMEM: "The receive queue is full: poll its completions, or deepen it"}
+RECEIVING = {ENOMEM: "The receive queue is full: poll its completions, or deepen it"}
 
 _NO_ROUTE = (
     "No RDMA route leads to the peer: check that both ends use GIDs of one family and subnet "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import secrets
 import socket
 from typing import TYPE_CHECKING
@@ -21,7 +22,7 @@ from musasim.interface.verbs import (
     Transport,
 )
 from musasim.real.verbs import causes
-from musasim.real.verbs.library import Pointer, check, constants, created, ffi, verbs
+from musasim.real.verbs.library import Pointer, check, constants, created, ffi, refusal, verbs
 from musasim.real.verbs.queues import (
     Receiver,
     VerbsCompletionQueue,
@@ -104,6 +105,14 @@ class VerbsQueuePair(QueuePair):
         except BaseException:
             self.close()
             raise
+
+    def arrivals(self) -> int | None:
+        self._require_open()
+        found, unused = ffi.new("struct ibv_qp_attr *"), ffi.new("struct ibv_qp_init_attr *")
+        if verbs().ibv_query_qp(self.handle, found, constants.IBV_QP_RQ_PSN, unused):
+            return None
+        # Some drivers, Soft-RoCE among them, report the first PSN for ever.
+        return int(found.rq_psn)
 
     def modify(self, attributes: Pointer, mask: int) -> None:
         status = verbs().ibv_modify_qp(self.handle, attributes, mask)
@@ -209,11 +218,12 @@ class VerbsQueuePair(QueuePair):
         if not signaled:
             request.send_flags &= ~constants.IBV_SEND_SIGNALED
         if status := self._post(self.handle, request, self._refused):
-            check(status, f"post {op.name} on {self}", causes.FULL_SEND_QUEUE)
+            check(status, f"post {op.name} on {self}", causes.SENDING)
 
     def _post_recv(self, local: Span | None, wr_id: int) -> None:
         if self.srq is not None:
-            raise UsageError(f"{self} takes its receives from a shared queue; post them there")
+            mend = f"{self} takes its receives from a shared queue; post them there"
+            raise refusal("post a receive", errno.EINVAL, {errno.EINVAL: mend})
         self.receiver.post(local, wr_id)
 
     def _release(self) -> None:

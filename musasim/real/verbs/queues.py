@@ -124,7 +124,7 @@ class Receiver:
         self._request.wr_id = wr_id
         self._request.num_sge = point_at(self._piece, local)
         status = self.function(self.handle, self._request, self._refused)
-        check(status, "post a receive", causes.FULL_RECEIVE_QUEUE)
+        check(status, "post a receive", causes.RECEIVING)
 
 
 def point_at(piece: Pointer, local: Span | None) -> int:
