@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
+from musasim.interface.blas import Blas
 from musasim.interface.errors import require_range
 from musasim.interface.kernel import Cost, Estimate, Kernel
 from musasim.interface.memory import (
@@ -50,10 +51,15 @@ class DeviceProperties:
 class Device(Resource, ABC):
     """Listing a device costs nothing; its context is made at first use."""
 
+    memory_is_on_host = False
+    """Whether each byte that is written takes a byte of the host's own memory."""
+
     def __init__(self, rank: Resource, ordinal: int, properties: DeviceProperties) -> None:
         super().__init__(rank)
         self.ordinal = ordinal
         self.properties = properties
+        self.times_are_real = getattr(rank, "backend", None) == "hardware"
+        """Whether timing two kernels tells which is the faster on hardware."""
 
     def __str__(self) -> str:
         return f"GPU {self.ordinal} ({self.properties.name})"
@@ -101,6 +107,11 @@ class Device(Resource, ABC):
 
     def load(self, *kernels: Kernel) -> None:
         """Compile kernels now, side by side, so that no launch has to."""
+
+    @cached_property
+    def blas(self) -> Blas | None:
+        """The vendor's BLAS, where it loads."""
+        return None
 
     def estimate(self, cost: Cost) -> Estimate | None:
         """What a launch would take, where the device has a model of itself."""
