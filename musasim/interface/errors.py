@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import os
 import sys
 from collections.abc import Iterable
 from types import FrameType
 
-_PACKAGE = __file__.rsplit(os.sep, 2)[0] + os.sep
+_NOT_THE_USERS = (__file__.rsplit(os.sep, 2)[0] + os.sep, contextlib.__file__)
 
 
 class MusasimError(Exception):
@@ -78,7 +79,7 @@ class LeakWarning(UserWarning):
 def user_line(frame: FrameType | None = None) -> str:
     """`file:line` of the innermost caller outside this package."""
     frame = frame or sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 

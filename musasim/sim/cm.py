@@ -42,7 +42,8 @@ class SimCmConnection(CmConnection):
             listener.ask(self, nic)
             rank.task.wait(lambda: qp.peer or self._rejected, f"{host}:{port} to accept", timeout)
         if qp.peer is None:
-            raise ChannelError(f"Couldn't connect to {host}:{port} by rdma_cm: it was rejected")
+            cause = "nobody listens" if listener is None else "it was rejected"
+            raise ChannelError(f"Couldn't connect to {host}:{port} by rdma_cm: {cause}")
 
     def reject(self) -> None:
         self._rejected = True

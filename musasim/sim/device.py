@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from musasim.hardware.faults import FaultKind
 from musasim.hardware.gpu_time import kernel_work
 from musasim.interface.device import Device, DeviceProperties
-from musasim.interface.errors import DeviceError, OutOfMemoryError
+from musasim.interface.errors import DeviceError, OutOfMemoryError, UsageError
 from musasim.interface.kernel import Cost, Estimate
 from musasim.sim.memory import SimDeviceAllocation, SimHostAllocation
 from musasim.sim.stream import SimStream
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from musasim.sim.rank import SimRank
 
 # The driver's own error numbers.
-OUT_OF_MEMORY, DEVICE_UNAVAILABLE, INVALID_CONTEXT, INVALID_HANDLE = 2, 46, 201, 400
+OUT_OF_MEMORY, DEVICE_UNAVAILABLE, INVALID_CONTEXT = 2, 46, 201
 
 
 class SimDevice(Device):
@@ -75,8 +75,9 @@ class SimDevice(Device):
 
     def drain(self) -> None:
         """Wait for queued work before memory goes, as the driver does."""
-        for stream in list(self.streams):
-            stream.drain()
+        for device in self.rank.gpus:
+            for stream in list(device.streams):
+                stream.drain()
 
     def _alloc(self, nbytes: int) -> SimDeviceAllocation:
         self.rank.task.sync()
@@ -97,10 +98,9 @@ class SimDevice(Device):
         self.require_alive()
         owner = self.world.exported.get(int.from_bytes(token))
         if owner is None or owner.device.rank.host != self.rank.host:
-            raise DeviceError(
+            raise UsageError(
                 "the IPC handle names no memory on this host: it was freed, or its rank is "
-                "elsewhere. Simulated ranks share a host with ranks_per_host",
-                INVALID_HANDLE,
+                "elsewhere. Simulated ranks share a host with ranks_per_host"
             )
         if owner.device.rank is self.rank:
             raise DeviceError("an IPC handle is for other ranks; use the buffer", INVALID_CONTEXT)

@@ -42,7 +42,7 @@ class Progress:
         )
         request.remote = self.lane.remote and self.lane.remote[offset:]
         request.operands = (int(pattern.op is Op.FETCH_ADD), 0)
-        request.line = self.line
+        request.wr_id, request.line = self.posted + ahead, self.line
         return request
 
     def post(self) -> None:

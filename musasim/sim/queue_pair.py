@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from musasim.sim.world import World
 
 _REMEMBERED_TRAFFIC = 64
+_REPORTED_AS = {Op.WRITE_IMM: Op.WRITE, Op.SEND_IMM: Op.SEND}
 
 
 class SimQueuePair(QueuePair):
@@ -232,7 +233,7 @@ class SimQueuePair(QueuePair):
     ) -> None:
         if self.posted - self.polled >= self.config.send_depth:
             raise NicError(
-                f"cannot post: ENOMEM, the send queue of {self} holds {self.config.send_depth}. "
+                f"cannot post: ENOMEM, the send queue of {self} is full. "
                 "Poll for completions first; an unsignalled request leaves with a signalled one",
                 errno.ENOMEM,
             )
@@ -308,6 +309,7 @@ class SimQueuePair(QueuePair):
             return
         op = request.op
         nbytes = request.nbytes if op in FETCHES else 0
+        op = _REPORTED_AS.get(op, op)
         completion = Completion(request.wr_id, status, op, False, nbytes, None, self.number)
         if self.on_completion:
             self.polled = request.serial

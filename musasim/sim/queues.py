@@ -82,7 +82,7 @@ class SimCompletionQueue(CompletionQueue):
     def require_sound(self) -> None:
         if self._overran:
             raise NicError(
-                f"{self} overran (IBV_EVENT_CQ_ERR), and its queue pairs have stopped: it holds "
+                f"{self} overflowed (IBV_EVENT_CQ_ERR), and its queue pairs have stopped: it holds "
                 f"{self.depth} completions. Poll sooner, signal less often, or make it deeper",
                 errno.EOVERFLOW,
             )
@@ -133,7 +133,7 @@ class Receives:
 
     def post(self, span: Span | None, wr_id: int) -> None:
         if len(self.posted) >= self._depth:
-            message = f"cannot post: ENOMEM, the receive queue holds {self._depth}; make it deeper"
+            message = "cannot post: ENOMEM, the receive queue is full; make it deeper"
             raise NicError(message, errno.ENOMEM)
         self._rank.act(0.0)
         self.posted.append(Receive(span, wr_id, self._rank.task.clock))

@@ -106,11 +106,11 @@ class Sender:
         completions[-1:] = self._task.time - start
 
         index = np.arange(total) // pattern.post_list * pattern.post_list
-        posts = index * post_time(self._world.topology, pattern.post_list)
+        busy = index * post_time(self._world.topology, pattern.post_list)
         # Beyond the first windows, a post waits for the completion that makes room for it.
         opener = (index - pattern.depth * len(self._lanes)) // pattern.signal_every
-        later = opener >= 0
-        posts[later] = np.maximum(posts[later], completions[opener[later]])
+        opened = np.where(opener >= 0, completions[np.maximum(opener, 0)], 0.0)
+        posts = busy + np.maximum.accumulate(np.maximum(opened - busy, 0.0))
         return posts, completions.astype(np.float64), counts.astype(np.int64)
 
     def _solve(self, lanes: list[Progress]) -> None:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
-from musasim.interface.errors import CheckError, DeviceError, UsageError
+from musasim.interface.errors import CheckError, UsageError
 from musasim.interface.memory import DeviceBuffer
 from musasim.interface.stream import CopyEnd, Event, Graph, Launch, Stream
 from musasim.sim.engine import Timer
@@ -19,12 +19,11 @@ from musasim.sim.storage import Touch
 if TYPE_CHECKING:
     from musasim.sim.device import SimDevice
 
-STREAM_CAPTURE_UNSUPPORTED = 900
 
 
 class SimEvent(Event):
     def __init__(self, stream: SimStream, clock: Clock) -> None:
-        super().__init__(None)
+        super().__init__(stream.device)
         self.stream = stream
         self.clock = clock
         self.time: float | None = None
@@ -163,8 +162,7 @@ class SimStream(Stream):
     def _require_live_work(self, action: str) -> None:
         self._require_open()
         if self._captured is not None:
-            message = f"cannot {action} while {self} captures a graph; do it before or after"
-            raise DeviceError(message, STREAM_CAPTURE_UNSUPPORTED)
+            raise UsageError(f"cannot {action} while {self} captures; do it before or after")
 
     def _check(self, step: Step) -> None:
         """Order is known as soon as work is queued, so a race shows whichever side would win."""

@@ -17,7 +17,7 @@ from greenlet import greenlet
 from musasim.hardware.faults import Fault
 from musasim.hardware.profile import Profile
 from musasim.hardware.topology import Topology
-from musasim.interface.errors import require_range, user_line
+from musasim.interface.errors import OutOfMemoryError, require_range, user_line
 from musasim.interface.rank import Rank
 from musasim.sim.barrier import Barrier
 from musasim.sim.directory import Directory
@@ -31,6 +31,7 @@ from musasim.sim.storage import Storage
 from musasim.trace import Trace
 
 Result = TypeVar("Result")
+_ADDRESS_SPACE = 2**45
 _FIRST_HOST_ADDRESS, _FIRST_DEVICE_ADDRESS = 0x5500_0000_0000, 0x7F00_0000_0000
 
 
@@ -117,6 +118,8 @@ class World:
         return seconds * (1 + self.jitter * (self.chance.expovariate(1.0) - 1))
 
     def new_storage(self, nbytes: int, gpu: int | None, *, watched: bool) -> Storage:
+        if nbytes > _ADDRESS_SPACE:
+            raise OutOfMemoryError(f"cannot allocate {nbytes} bytes: no host has so many")
         # Addresses are never reused, and a page lies between allocations.
         address = self._addresses[gpu is not None]
         self._addresses[gpu is not None] += (-(-nbytes // PAGE) + 1) * PAGE
