@@ -1,0 +1,34 @@
+// Copies from device memory to shared memory that run beside the arithmetic.
+// Call start(), work on something else, then land(). After await_copies<n>() and a barrier, all but
+// the latest n groups have arrived.
+
+#if ASYNC_COPIES
+
+#include <cuda_pipeline_primitives.h>
+
+template <class Of, int COUNT> struct Copy {
+    DEVICE void start(Of* to, const Of* from, bool inside, Of filler) {
+        if (inside) __pipeline_memcpy_async(to, from, sizeof(Of) * COUNT);
+        else store_pack(to, repeated<Of, COUNT>(filler));
+    }
+    DEVICE void land(Of*) {}
+};
+DEVICE void end_copy_group() { __pipeline_commit(); }
+template <int PENDING> DEVICE void await_copies() { __pipeline_wait_prior(PENDING); }
+
+#else
+
+// With no direct path to shared memory, the values wait in registers.
+template <class Of, int COUNT> struct Copy {
+    typedef typename Word<sizeof(Of) * COUNT>::Type Bits;
+    Bits held;
+    DEVICE void start(Of*, const Of* from, bool inside, Of filler) {
+        held = bit_cast<Bits>(repeated<Of, COUNT>(filler));
+        if (inside) held = *reinterpret_cast<const Bits*>(from);
+    }
+    DEVICE void land(Of* to) { *reinterpret_cast<Bits*>(to) = held; }
+};
+DEVICE void end_copy_group() {}
+template <int PENDING> DEVICE void await_copies() {}
+
+#endif

@@ -1,0 +1,136 @@
+"""Convolutions whose groups have one input channel each, which are no work for matrix units."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from musasim.interface.device import DeviceProperties
+from musasim.interface.kernel import Cost
+from musasim.ops.context import Context
+from musasim.ops.dtypes import Array
+from musasim.ops.kernels.layout import View, ceil_div, grid_for
+from musasim.ops.kernels.matrix.launching import launch, output_run
+from musasim.ops.kernels.matrix.product import Product
+from musasim.ops.kernels.matrix.twins import product_twin
+from musasim.ops.kernels.matrix.walk import By, access, longest_run, walk
+
+AXES = 3
+THREADS = 128
+# A thread holds the inputs that its outputs share in registers.
+MOST_SHARED_INPUTS = 80
+
+
+@dataclass(frozen=True)
+class Patch:
+    """One thread's outputs: `run` channels at `span` neighbouring places."""
+
+    run: int
+    span: int
+
+    def __str__(self) -> str:
+        return f"depthwise {self.run}x{self.span}"
+
+
+def is_depthwise(product: Product) -> bool:
+    return (
+        product.window is not None
+        and not product.window.transposed
+        and len(product.taps) <= AXES
+        and product.a.shape[-1] == 1 < product.batches
+        and product.a.size > 0
+    )
+
+
+def patches(properties: DeviceProperties, product: Product) -> list[Patch]:
+    """The largest first, unless they would leave the GPU short of threads."""
+    assert product.window is not None
+    step, dilation = product.window.steps[-1], product.window.dilations[-1]
+    out, finish = _by_channel(product.out), product.finish.rearranged(_by_channel)
+    longest = output_run(out, finish)
+    longest = min(longest_run(_by_channel(view), longest) for view in (product.a, product.b))
+    found = [
+        Patch(run, span)
+        for span in (4, 2, 1)
+        for run in dict.fromkeys((longest, max(longest // 2, 1)))
+        if span == 1
+        or run * ((span - 1) * step + (product.taps[-1] - 1) * dilation + 1) <= MOST_SHARED_INPUTS
+    ]
+    filling = properties.processors * properties.threads_per_processor // 4
+    return sorted(found, key=lambda patch: -min(out.size // (patch.run * patch.span), filling))
+
+
+def depthwise_convolution(ctx: Context, product: Product, patch: Patch) -> None:
+    a, b, window = product.a, product.b, product.window
+    assert window is not None
+    out, finish = _by_channel(product.out), product.finish.rearranged(_by_channel)
+    axes = [
+        {
+            "outputs": By(product.out.shape[2 + axis]),
+            "inputs": a.shape[2 + axis],
+            "step": window.steps[axis],
+            "dilation": window.dilations[axis],
+            "pad": window.pads[axis],
+            "stride": a.strides[2 + axis],
+            "weight_stride": b.strides[1 + axis],
+        }
+        for axis in range(len(product.taps))
+    ]
+    absent = {**dict.fromkeys(axes[0], 0), "outputs": By(1), "inputs": 1}
+    taps = [1] * (AXES - len(axes)) + list(product.taps)
+    spans = ceil_div(out.shape[-2], patch.span)
+    count = math.prod(out.shape[:-2]) * spans * product.batches // patch.run
+    whole = product_twin(product)
+
+    def compute(inputs: Sequence[Array | None], operands: Sequence[Array | None]) -> Array:
+        return whole(inputs, operands).swapaxes(0, -1)
+
+    launch(
+        ctx,
+        "depthwise_convolution",
+        "depthwise.mu",
+        problem={
+            "axes": [absent] * (AXES - len(axes)) + axes,
+            "runs": By(product.batches // patch.run),
+            "spans": By(spans),
+            "images": By(a.shape[1]),
+            "count": count,
+            "a_offset": a.offset,
+            "image_stride": a.strides[1],
+            "a_channel_stride": a.strides[0],
+            "b_offset": b.offset,
+            "multiple_stride": b.strides[-1],
+            "b_channel_stride": b.strides[0],
+            "a_zero": walk(product.a_zero and _by_channel(product.a_zero)),
+            "b_zero": walk(product.b_zero and _by_channel(product.b_zero)),
+        },
+        inputs=product.inputs,
+        out=out,
+        finish=finish,
+        sums=product.sums,
+        compute=compute,
+        cost=Cost(bytes=product.bytes, operations=product.operations, precision=product.sums.name),
+        largest_index=product.largest_index,
+        grid=grid_for(ctx.properties, count, THREADS),
+        block=THREADS,
+        definitions={
+            "A": a.dtype,
+            "B": b.dtype,
+            "A_ACCESS": access(_by_channel(a)),
+            "B_ACCESS": access(_by_channel(b)),
+            "ZERO_POINTS": product.has_zero_points,
+            "CHANNELS_INNERMOST": access(out) == "PACKED",
+            **dict(zip(("TAPS_DEEP", "TAPS_DOWN", "TAPS_ACROSS"), taps, strict=True)),
+            "STEP": window.steps[-1],
+            "DILATION": window.dilations[-1],
+            "RUN": patch.run,
+            "SPAN": patch.span,
+        },
+    )
+
+
+def _by_channel(view: View) -> View:
+    """With the groups as its columns."""
+    last = len(view.shape) - 1
+    return view.permute([last, *range(1, last), 0])

@@ -1,0 +1,133 @@
+"""Launches of the two tiled kernels: plain.mu, and units.mu for the matrix units."""
+
+from __future__ import annotations
+
+from musasim.interface.kernel import Cost
+from musasim.ops.context import Context
+from musasim.ops.kernels.layout import ceil_div
+from musasim.ops.kernels.matrix.launching import launch, output_run
+from musasim.ops.kernels.matrix.packing import packed_for_units
+from musasim.ops.kernels.matrix.product import Product
+from musasim.ops.kernels.matrix.tilings import Tiling, has_async_copies
+from musasim.ops.kernels.matrix.twins import product_twin
+from musasim.ops.kernels.matrix.walk import By, Fields, moved, walk, with_axis
+from musasim.ops.kernels.source import Definition
+
+BAND = 8
+
+
+def tiled_product(ctx: Context, product: Product, tiling: Tiling) -> None:
+    shared_bytes = tiling.shared_bytes(product)
+    if tiling.fragment:
+        product, copy = packed_for_units(ctx, product)
+        name, file, channels_innermost = "units_product", "units.mu", True
+        definitions: dict[str, Definition] = {
+            **dict(zip(("FRAGMENT_M", "FRAGMENT_N", "FRAGMENT_K"), tiling.fragment, strict=True)),
+            "WARP_SIZE": ctx.properties.warp_size,
+            "STAGES": tiling.stages,
+            "ASYNC_COPIES": has_async_copies(ctx.properties),
+            "COPY": copy,
+            "B_ALONG_DEPTH": product.b.strides[-2] == 1,
+            "B_SHIFT": product.b_shift,
+        }
+    else:
+        name, file = "plain_product", "plain.mu"
+        channels_innermost = product.window is None or product.a.strides[-1] == 1
+        definitions = {
+            "A_ALONG_DEPTH": product.a.strides[-1] == 1,
+            "B_ALONG_DEPTH": product.b.strides[-1] != 1,
+        }
+    down, across = ceil_div(product.rows, tiling.m), ceil_div(product.columns, tiling.n)
+    bands = ceil_div(down, BAND) if across > BAND else down
+    band = ceil_div(down, bands)
+    blocks, steps = tiling.blocks(product), ceil_div(product.depth, tiling.k)
+    precision = product.a.dtype if tiling.fragment else product.sums
+    launch(
+        ctx,
+        name,
+        file,
+        problem={
+            "rows": product.rows,
+            "columns": product.columns,
+            "depth": product.depth,
+            "band": By(band),
+            "tiles_across": By(across),
+            "bands": By(bands),
+            "a": _image(product) if product.window else walk(product.a),
+            **_right(product, channels_innermost),
+            "a_zero": walk(product.a_zero),
+            "b_zero": walk(product.b_zero),
+        },
+        inputs=product.inputs,
+        out=product.out,
+        finish=product.finish,
+        sums=product.sums,
+        compute=product_twin(product),
+        cost=Cost(
+            bytes=product.bytes,
+            # A tile that hangs over the edge does all its arithmetic.
+            operations=2 * blocks * tiling.m * tiling.n * steps * tiling.k,
+            precision="int8" if precision.itemsize == 1 else precision.name,
+            matrix=tiling.fragment is not None,
+            tiles=blocks,
+        ),
+        largest_index=product.largest_index,
+        grid=product.batches * bands * band * across,
+        block=tiling.threads(ctx.properties),
+        shared_bytes=shared_bytes,
+        definitions={
+            "A": product.a.dtype,
+            "B": product.b.dtype,
+            "BZero": product.inputs[3].dtype,
+            "ZERO_POINTS": product.has_zero_points,
+            "SPATIAL": len(product.taps),
+            "TRANSPOSED": bool(product.window and product.window.transposed),
+            "CHANNELS_INNERMOST": channels_innermost,
+            "TILE_M": tiling.m,
+            "TILE_N": tiling.n,
+            "TILE_K": tiling.k,
+            "PART_M": tiling.part_m,
+            "PART_N": tiling.part_n,
+            "SLICES": tiling.slices,
+            "SUMS_PITCH": tiling.sums_pitch(product),
+            "RUN": output_run(product.out, product.finish),
+            **definitions,
+        },
+    )
+
+
+def _image(product: Product) -> Fields:
+    a, window = product.a, product.window
+    assert window is not None
+    axes = [
+        {
+            "outputs": By(product.out.shape[2 + axis]),
+            "taps": By(taps),
+            "step": By(window.steps[axis]) if window.transposed else window.steps[axis],
+            "inputs": a.shape[2 + axis],
+            "dilation": window.dilations[axis],
+            "pad": window.pads[axis],
+            "stride": a.strides[2 + axis],
+        }
+        for axis, taps in enumerate(product.taps)
+    ]
+    return {
+        "axes": axes,
+        "channels": By(a.shape[-1]),
+        "offset": a.offset,
+        "group_stride": a.strides[0],
+        "image_stride": a.strides[1],
+        "channel_stride": a.strides[-1],
+    }
+
+
+def _right(product: Product, channels_innermost: bool) -> Fields:
+    """b as two walks: one to its batch, and one whose row is the depth."""
+    b, rank = product.b, product.batch_rank
+    if not b.size:
+        return {"b_batches": walk(None), "b": walk(None)}
+    batches = with_axis(b.permute(range(rank)), rank)
+    matrix = b.permute(range(rank, len(b.shape)))
+    if not channels_innermost:
+        matrix = moved(matrix, -2, 0)
+    return {"b_batches": walk(batches), "b": {**walk(matrix), "offset": 0}}

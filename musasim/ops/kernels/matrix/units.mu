@@ -1,0 +1,226 @@
+// A tiled product on the matrix units. A and B are one type, and move COPY values at a time.
+// A warp owns PART_M x PART_N sums of the tile, over one of the SLICES of each step's depth.
+#include "matrix/tiles.h"
+#include "matrix/copies.h"
+
+// The share of a [LINES][LENGTH] tile that one thread copies: the same place in every STEPth line.
+template <int LINES, int LENGTH> struct Share {
+    static constexpr int PITCH = LENGTH + 16 / sizeof(A), SIZE = LINES * PITCH;
+    static constexpr int STEP = THREADS / (LENGTH / COPY), COUNT = (LINES + STEP - 1) / STEP;
+    static DEVICE int place() { return threadIdx.x % (LENGTH / COPY) * COPY; }
+    static DEVICE int line(int i) { return threadIdx.x / (LENGTH / COPY) + i * STEP; }
+    static DEVICE bool has(int i) { return LINES % STEP == 0 || line(i) < LINES; }
+    static DEVICE int at(int i) { return line(i) * PITCH + place(); }
+};
+typedef Share<TILE_M, TILE_K> ShareA;
+#if B_ALONG_DEPTH
+typedef Share<TILE_N, TILE_K> ShareB;
+typedef wmma::col_major BOrder;
+#else
+typedef Share<TILE_K, TILE_N> ShareB;
+typedef wmma::row_major BOrder;
+#endif
+constexpr int STAGE_SIZE = ShareA::SIZE + ShareB::SIZE;
+
+// Brings one step's tiles of both operands into a stage of shared memory.
+struct Loader {
+    Part a_rows[ShareA::COUNT];
+    Index b_lines[ShareB::COUNT];
+    Copy<A, COPY> a_copies[ShareA::COUNT], b_copies[ShareB::COUNT];
+
+    // Rows and columns past the edge repeat the last one; their sums are never stored.
+    DEVICE Loader(const Problem& problem, Tile tile) {
+        UNROLL for (int i = 0; i < ShareA::COUNT; ++i) {
+            const Index row = lesser(tile.row + ShareA::line(i), problem.rows - 1);
+            a_rows[i] = row_part(problem, tile.batch, row);
+        }
+        UNROLL for (int i = 0; i < ShareB::COUNT; ++i) {
+            const Index column = B_ALONG_DEPTH
+                ? lesser(tile.column + ShareB::line(i), problem.columns - 1)
+                : lesser(tile.column + ShareB::place(), problem.columns - COPY);
+            b_lines[i] = row_offset(problem.b_batches, tile.batch) + column * column_stride(problem.b);
+        }
+    }
+
+    DEVICE void start(const Problem& problem, const A* a, const A* b, A padding, Index first, A* stage) {
+        const Index a_depth = first + ShareA::place();
+        const Part deep = depth_part(problem, a_depth);
+        UNROLL for (int i = 0; i < ShareA::COUNT; ++i) {
+            Index offset;
+            const bool inside = locate(problem, a_rows[i], deep, offset) & (a_depth < problem.depth);
+            if (ShareA::has(i)) a_copies[i].start(stage + ShareA::at(i), a + offset, inside, padding);
+        }
+        UNROLL for (int i = 0; i < ShareB::COUNT; ++i) {
+            const Index depth = first + (B_ALONG_DEPTH ? ShareB::place() : ShareB::line(i));
+            const A* from = b + (b_lines[i] + row_offset(problem.b, depth));
+            A* to = stage + ShareA::SIZE + ShareB::at(i);
+            if (ShareB::has(i)) b_copies[i].start(to, from, depth < problem.depth, convert<A>(0));
+        }
+    }
+
+    DEVICE void land(A* stage) {
+        UNROLL for (int i = 0; i < ShareA::COUNT; ++i) {
+            if (ShareA::has(i)) a_copies[i].land(stage + ShareA::at(i));
+        }
+        UNROLL for (int i = 0; i < ShareB::COUNT; ++i) {
+            if (ShareB::has(i)) b_copies[i].land(stage + ShareA::SIZE + ShareB::at(i));
+        }
+    }
+};
+
+constexpr int DOWN = PART_M / FRAGMENT_M, ACROSS = PART_N / FRAGMENT_N;
+constexpr int WARPS_DOWN = TILE_M / PART_M, WARPS_ACROSS = TILE_N / PART_N;
+
+struct Warp {
+    wmma::fragment<wmma::accumulator, FRAGMENT_M, FRAGMENT_N, FRAGMENT_K, Sum> sums[DOWN][ACROSS];
+    int row, column, slice;
+
+    DEVICE Warp() {
+        const u32 number = threadIdx.x / WARP_SIZE;
+        column = number % WARPS_ACROSS * PART_N;
+        row = number / WARPS_ACROSS % WARPS_DOWN * PART_M;
+        slice = SLICES > 1 ? number / (WARPS_ACROSS * WARPS_DOWN) : 0;
+        UNROLL for (int i = 0; i < DOWN; ++i) {
+            UNROLL for (int j = 0; j < ACROSS; ++j) wmma::fill_fragment(sums[i][j], Sum(0));
+        }
+    }
+
+    DEVICE void multiply(const A* stage) {
+        constexpr int B_DEEP = B_ALONG_DEPTH ? 1 : ShareB::PITCH;
+        constexpr int B_WIDE = B_ALONG_DEPTH ? ShareB::PITCH : 1;
+        const int first = slice * (TILE_K / SLICES);
+        const A* a_part = stage + row * ShareA::PITCH + first;
+        const A* b_part = stage + ShareA::SIZE + column * B_WIDE + first * B_DEEP;
+        UNROLL for (int k = 0; k < TILE_K / SLICES; k += FRAGMENT_K) {
+            wmma::fragment<wmma::matrix_a, FRAGMENT_M, FRAGMENT_N, FRAGMENT_K, A, wmma::row_major> left[DOWN];
+            wmma::fragment<wmma::matrix_b, FRAGMENT_M, FRAGMENT_N, FRAGMENT_K, A, BOrder> right[ACROSS];
+            UNROLL for (int i = 0; i < DOWN; ++i) {
+                const A* from = a_part + i * FRAGMENT_M * ShareA::PITCH + k;
+                wmma::load_matrix_sync(left[i], from, ShareA::PITCH);
+            }
+            UNROLL for (int j = 0; j < ACROSS; ++j) {
+                const A* from = b_part + j * FRAGMENT_N * B_WIDE + k * B_DEEP;
+                wmma::load_matrix_sync(right[j], from, ShareB::PITCH);
+            }
+            UNROLL for (int i = 0; i < DOWN; ++i) {
+                UNROLL for (int j = 0; j < ACROSS; ++j) {
+                    wmma::mma_sync(sums[i][j], left[i], right[j], sums[i][j]);
+                }
+            }
+        }
+    }
+
+    DEVICE void store(Sum* staged) {
+        staged += (slice * TILE_M + row) * SUMS_PITCH + column;
+        UNROLL for (int i = 0; i < DOWN; ++i) {
+            UNROLL for (int j = 0; j < ACROSS; ++j) {
+                Sum* to = staged + i * FRAGMENT_M * SUMS_PITCH + j * FRAGMENT_N;
+                wmma::store_matrix_sync(to, sums[i][j], SUMS_PITCH, wmma::mem_row_major);
+            }
+        }
+    }
+};
+
+#if ZERO_POINTS
+
+// The units multiply the stored bytes. With the totals of each row of a and each column of b,
+//     sum (a - za)(b - zb) = sum ab - zb sum (a - za) - za sum b.
+struct LineTotals {
+    // A stage is TILE_M lines of a, then TILE_N of b, all of one pitch.
+    static constexpr int LINES = TILE_M + TILE_N, COUNT = (LINES + THREADS - 1) / THREADS;
+    static constexpr int BIAS = Limits<A>::is_signed ? 128 : 0;
+    i32 totals[COUNT] = {};
+
+    DEVICE void add(const A* stage) {
+        UNROLL for (int i = 0; i < COUNT; ++i) {
+            const int line = threadIdx.x + i * THREADS;
+            if (line >= LINES) continue;
+            u32 pairs = 0;
+            UNROLL for (int k = 0; k < TILE_K; k += 16) {
+                const auto words = bit_cast<Pack<u32, 4>>(load_pack<16>(stage + line * ShareA::PITCH + k));
+                UNROLL for (int j = 0; j < 4; ++j) {
+                    const u32 bytes = words.at[j] ^ BIAS * 0x01010101u;
+                    pairs += (bytes & 0x00ff00ffu) + (bytes >> 8 & 0x00ff00ffu);
+                }
+            }
+            totals[i] += i32(pairs & 0xffffu) + i32(pairs >> 16) - BIAS * TILE_K;
+        }
+    }
+
+    DEVICE void correct(Sum* staged, const Problem& problem, Tile tile, const A* a_zero,
+                        const BZero* b_zero, Index a_values) {
+        u32* const line_totals = reinterpret_cast<u32*>(staged + SLICES * TILE_M * SUMS_PITCH);
+        u32* const zeros = line_totals + LINES;
+        const Index first_row = tile.batch * problem.rows;
+        UNROLL for (int i = 0; i < COUNT; ++i) {
+            const int line = threadIdx.x + i * THREADS;
+            if (line < TILE_M) {
+                const Index row = first_row + lesser(tile.row + line, problem.rows - 1);
+                zeros[line] = zero_point(a_zero, problem.a_zero, row, 0);
+                line_totals[line] = totals[i] - u32(a_values) * zeros[line];
+            } else if (line < LINES) {
+                const Index column = lesser(tile.column + line - TILE_M, problem.columns - 1);
+                zeros[line] = zero_point(b_zero, problem.b_zero, first_row, column) + B_SHIFT;
+                line_totals[line] = totals[i];
+            }
+        }
+        __syncthreads();
+        for (u32 i = threadIdx.x; i < TILE_M * TILE_N; i += THREADS) {
+            const int row = i / TILE_N, column = i % TILE_N;
+            staged[row * SUMS_PITCH + column] -= zeros[TILE_M + column] * line_totals[row] +
+                                                 zeros[row] * line_totals[TILE_M + column];
+        }
+    }
+};
+
+#endif
+
+extern "C" __global__ void __launch_bounds__(THREADS) units_product(PRODUCT_PARAMETERS) {
+    extern __shared__ __align__(128) u8 shared[];
+    A* const stages = reinterpret_cast<A*>(shared);
+    const Tile tile = own_tile(problem);
+    if (tile.row >= problem.rows) return;
+    const Index steps = (problem.depth + TILE_K - 1) / TILE_K;
+    // An image is padded with its zero point, which is one value.
+    const A padding = convert<A>(SPATIAL ? zero_point(a_zero, problem.a_zero, 0, 0) : Sum(0));
+
+    Loader loader(problem, tile);
+    UNROLL for (int step = 0; step < STAGES - 1; ++step) {
+        if (step < steps) {
+            loader.start(problem, a, b, padding, step * TILE_K, stages + step * STAGE_SIZE);
+            loader.land(stages + step * STAGE_SIZE);
+        }
+        end_copy_group();
+    }
+
+    Warp warp;
+#if ZERO_POINTS
+    LineTotals totals;
+#endif
+    int reading = 0, writing = STAGES - 1;
+#pragma unroll 1
+    for (Index step = 0; step < steps; ++step) {
+        await_copies<STAGES - 2>();
+        __syncthreads();
+        const Index ahead = step + STAGES - 1;
+        A* const spare = stages + writing * STAGE_SIZE;
+        if (ahead < steps) loader.start(problem, a, b, padding, ahead * TILE_K, spare);
+        end_copy_group();
+        warp.multiply(stages + reading * STAGE_SIZE);
+#if ZERO_POINTS
+        totals.add(stages + reading * STAGE_SIZE);
+#endif
+        if (ahead < steps) loader.land(spare);
+        writing = reading;
+        reading = reading + 1 == STAGES ? 0 : reading + 1;
+    }
+    __syncthreads();
+
+    Sum* const staged = reinterpret_cast<Sum*>(shared);
+    warp.store(staged);
+#if ZERO_POINTS
+    totals.correct(staged, problem, tile, a_zero, b_zero, SPATIAL ? steps * TILE_K : problem.depth);
+#endif
+    __syncthreads();
+    finish_tile(staged, problem, tile, EPILOGUE_ARGUMENTS);
+}
