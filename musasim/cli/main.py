@@ -19,6 +19,7 @@ COMMANDS = {
     "doctor": "say what this host has, what is wrong with it, and how to mend it",
     "parse": "read benchmark logs into measurement rows",
     "sweep": "run a command over a grid of what-ifs, and report on it",
+    "infer": "run an ONNX or .mnn model, and time its operators",
     "profile": "list the hardware profiles, or show one with its provenance",
     "emulate": "run any program with stand-ins for the MUSA driver and compiler",
     "selftest": "run every kernel on a GPU, and check it against NumPy",

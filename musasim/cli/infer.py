@@ -1,0 +1,229 @@
+"""`musasim infer`: runs a model, and says where its time and memory go."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import re
+import runpy
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from musasim.cli.common import (
+    BACKEND_LABELS,
+    add_sim_options,
+    command_parser,
+    launch_options,
+    print_json,
+    print_table,
+)
+from musasim.files import replacing
+from musasim.interface.errors import UsageError
+
+if TYPE_CHECKING:
+    from musasim.ops.dtypes import Array, Shape
+    from musasim.ops.graph import Graph
+    from musasim.ops.plan import Plan, StepTime
+    from musasim.ops.tensor import Tensor
+
+MEASURED_REPEATS = 20
+
+
+def parser() -> argparse.ArgumentParser:
+    parser = command_parser("infer", "Run an ONNX or .mnn model, and time each of its operators.")
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL")
+    add_list = functools.partial(add, action="extend", nargs="+", default=[])
+    add_list(
+        "--input",
+        metavar="NAME=FILE.npy",
+        help="or a .npz file of several; by default, seeded values",
+    )
+    add_list(
+        "--shape",
+        metavar="NAME=1,128",
+        help="for seeded values: an input's shape, or one open extent",
+    )
+    add("--output", type=Path, metavar="FILE.npz", help="save the outputs under their names")
+    add("--precision", choices=("fp32", "fp16"), default="fp32", help="for a float32 model")
+    add("--timing-only", action="store_true", help="compute no values and read no weights")
+    add("--steps", action="store_true", help="list every step, not totals by operator")
+    add("--device", type=int, metavar="N", help="which GPU")
+    add(
+        "--operators",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FILE.py",
+        help="run this file of your own operators first",
+    )
+    add_sim_options(parser)
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    arguments = parser().parse_args(argv)
+    from musasim import launch
+    from musasim.ops.feeds import write_arrays
+    from musasim.ops.model import Model
+    from musasim.ops.readers import read_model
+
+    _check_output(arguments)
+    for path in arguments.operators:
+        if not path.is_file():
+            raise UsageError(f"cannot read {path}: it is not a file")
+        runpy.run_path(str(path))
+    graph = read_model(arguments.model)
+    inputs = _inputs(graph, arguments)
+    options = launch_options(arguments)
+    options["timing_only"] = arguments.timing_only
+    with ExitStack() as stack:
+        rank = stack.enter_context(launch.open(**options))
+        # Opened before the run, so that a bad path does not waste it.
+        file = stack.enter_context(replacing(arguments.output)) if arguments.output else None
+        device = rank.device(arguments.device)
+        model = stack.enter_context(
+            Model(rank, graph, device=device, precision=arguments.precision)
+        )
+        plan = model.plan(inputs)
+        seconds = plan.time()
+        if file is not None:
+            write_arrays(file, dict(zip(model.outputs, plan.read(), strict=True)))
+        repeats = MEASURED_REPEATS if rank.backend == "hardware" else 1
+        if repeats > 1:
+            seconds = plan.time(repeats)
+        steps = plan.profile(repeats)
+    outputs = dict(zip(model.outputs, plan.outputs, strict=True))
+    ends = {"inputs": _described(inputs), "outputs": _described(outputs)}
+    if arguments.json:
+        print_json(
+            map(_row, steps),
+            simulated=rank.backend == "simulated",
+            backend=rank.backend,
+            device=device.properties.name,
+            precision=arguments.precision,
+            **ends,
+            time_us=seconds * 1e6,
+            launches=plan.launches,
+            captured=plan.captured,
+            weight_bytes=plan.weight_bytes,
+            activation_bytes=plan.arena_bytes,
+            peak_memory_bytes=plan.weight_bytes + plan.arena_bytes,
+        )
+        return 0
+    print(f"{arguments.model.name} on {device}, {arguments.precision}")
+    for side, tensors in ends.items():
+        for name, text in tensors.items():
+            print(f"{side[:-1]:<7}{_plain(name)}: {text['dtype']} {text['shape']}")
+    print()
+    _print_steps(steps, each=arguments.steps)
+    _print_totals(plan, seconds)
+    print(BACKEND_LABELS[rank.backend])
+    return 0
+
+
+def _check_output(arguments: argparse.Namespace) -> None:
+    if arguments.output is None:
+        return
+    if arguments.timing_only:
+        raise UsageError("--timing-only computes no values for --output; drop one of the two")
+    if arguments.output.resolve() == arguments.model.resolve():
+        raise UsageError(f"--output would overwrite the model, {arguments.model}")
+
+
+def _inputs(graph: Graph, arguments: argparse.Namespace) -> dict[str, Array]:
+    from musasim.ops.feeds import complete_inputs, read_arrays
+
+    given: dict[str, Array] = {}
+    for text in arguments.input:
+        # Both a name and a path may hold "=", so the model's own names decide where to split.
+        name = max((n for n in graph.inputs if text.startswith(f"{n}=")), key=len, default=None)
+        if name is None and "=" in text and not Path(text).exists():
+            graph.input(text.partition("=")[0])
+        path = Path(text if name is None else text[len(name) + 1 :]).expanduser()
+        arrays = read_arrays(graph, name, path)
+        if twice := arrays.keys() & given.keys():
+            raise UsageError(f"the input {min(twice)!r} is given twice")
+        given |= arrays
+    shapes = dict(_shape(graph, text) for text in arguments.shape)
+    inputs = complete_inputs(graph, given, shapes, arguments.seed, values=not arguments.timing_only)
+    graph.check_inputs(inputs)
+    return inputs
+
+
+def _shape(graph: Graph, text: str) -> tuple[str, Shape]:
+    name, _, extents = text.rpartition("=")
+    if not name and len(graph.required_inputs) == 1:
+        name = graph.required_inputs[0].name
+    parts = [part for part in re.split(r"[,x\s]+", extents.strip("[]() ")) if part]
+    if not name or not all(part.isdecimal() and len(part) < 20 for part in parts):
+        raise UsageError(f"--shape takes NAME=EXTENTS, as in input_ids=1,128, not {text!r}")
+    return name, tuple(map(int, parts))
+
+
+def _described(tensors: Mapping[str, Array | Tensor]) -> dict[str, dict[str, object]]:
+    return {name: {"dtype": x.dtype.name, "shape": list(x.shape)} for name, x in tensors.items()}
+
+
+def _row(step: StepTime) -> dict[str, object]:
+    return {
+        "operator": step.operator,
+        "node": step.node,
+        "kinds": step.kinds,
+        "shape": step.shape,
+        "dtype": step.dtype,
+        "launches": step.launches,
+        "time_us": step.seconds * 1e6,
+        "bytes": step.bytes,
+        "operations": step.operations,
+        "bound": step.bound,
+    }
+
+
+def _print_steps(steps: Sequence[StepTime], *, each: bool) -> None:
+    groups: defaultdict[object, list[StepTime]] = defaultdict(list)
+    for number, step in enumerate(steps):
+        groups[number if each else (step.operator, step.kinds, step.bound)].append(step)
+    total = sum(step.seconds for step in steps)
+    rows = []
+    for group in groups.values():
+        first, seconds = group[0], sum(step.seconds for step in group)
+        rate = 1 / seconds if seconds else 0
+        rows.append(
+            (
+                first.operator,
+                _plain(" ".join(first.kinds)),
+                f"{_plain(first.node)} {list(first.shape)}" if each else len(group),
+                f"{seconds * 1e6:.1f}",
+                f"{seconds / total if total else 0:.1%}",
+                f"{sum(step.bytes for step in group) * rate / 1e9:.0f}",
+                f"{sum(step.operations for step in group) * rate / 1e12:.2f}",
+                first.bound or "-",
+            )
+        )
+    if not each:
+        rows.sort(key=lambda row: -float(row[3]))
+    which = "node" if each else ">steps"
+    print_table(
+        ["operator", "for", which, ">time (us)", ">share", ">GB/s", ">Top/s", "bound"], rows
+    )
+
+
+def _print_totals(plan: Plan, seconds: float) -> None:
+    from musasim.ops.limits import format_bytes
+
+    how = "replayed as one graph" if plan.captured else "launched one by one"
+    print(f"\ntime         {seconds * 1e6:.1f} us for {plan.launches} kernels, {how}")
+    print(
+        f"peak memory  {format_bytes(plan.weight_bytes + plan.arena_bytes)}: "
+        f"{format_bytes(plan.weight_bytes)} of weights, "
+        f"{format_bytes(plan.arena_bytes)} of activations"
+    )
+
+
+def _plain(text: str) -> str:
+    """A model's names must not carry control codes to the terminal."""
+    return text if text.isprintable() else repr(text)

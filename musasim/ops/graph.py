@@ -1,0 +1,164 @@
+"""A model as a reader leaves it: named nodes, with no shapes yet but those of its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+from musasim.interface.errors import MusasimError, UnsupportedError, UsageError, suggestion
+from musasim.ops.dtypes import Array, DType, Shape
+from musasim.ops.limits import MOST_NODES
+from musasim.ops.values import Value, steps_behind
+
+ABSENT = ""
+
+
+@dataclass(frozen=True)
+class Input:
+    """What a model expects. An open extent is a name, or "?"; with no shape, any rank will do."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int | str, ...] | None
+
+    def __str__(self) -> str:
+        extents = "of any shape" if self.shape is None else f"[{', '.join(map(str, self.shape))}]"
+        return f"{self.dtype} {extents}"
+
+    def accepts(self, shape: Shape) -> bool:
+        if self.shape is None:
+            return True
+        return len(shape) == len(self.shape) and all(
+            isinstance(wanted, str) or wanted == given
+            for wanted, given in zip(self.shape, shape, strict=True)
+        )
+
+
+@dataclass(frozen=True)
+class Node:
+    """`function(*inputs, **attributes)` gives the outputs: one value, or a sequence of them."""
+
+    kind: str
+    name: str
+    function: Callable[..., Any]
+    inputs: Sequence[str]
+    """An optional input or output that is left out is ABSENT. The function gets None for it."""
+    outputs: Sequence[str]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return f"{self.kind} node {self.name!r}"
+
+
+class Graph:
+    """Checks that every name has one source, and orders the nodes, whatever order they came in."""
+
+    def __init__(
+        self,
+        inputs: Iterable[Input],
+        outputs: Sequence[str],
+        nodes: Sequence[Node],
+        weights: Mapping[str, Value],
+        outer: Collection[str] = (),
+    ) -> None:
+        """An input that is also a weight is optional. `outer` names what a subgraph is given."""
+        if len(nodes) > MOST_NODES:
+            raise UsageError(f"the model has {len(nodes)} nodes, past the limit of {MOST_NODES}")
+        self.inputs = {entry.name: entry for entry in inputs}
+        self.outputs = list(outputs)
+        self.weights = dict(weights)
+        self.nodes = _ordered(nodes, {*self.inputs, *self.weights, *outer}, self.outputs)
+
+    @property
+    def required_inputs(self) -> list[Input]:
+        return [entry for name, entry in self.inputs.items() if name not in self.weights]
+
+    def input(self, name: str) -> Input:
+        if name not in self.inputs:
+            raise UsageError(f"the model has no input {name!r}. {self._expected(name)}")
+        return self.inputs[name]
+
+    def check_inputs(self, given: Mapping[str, Array]) -> None:
+        for name, array in given.items():
+            entry = self.input(name)
+            if array.dtype != entry.dtype or not entry.accepts(array.shape):
+                got = f"{array.dtype} {list(array.shape)}"
+                raise UsageError(f"the input {name!r} must be {entry}, but is {got}")
+        missing = [entry for entry in self.required_inputs if entry.name not in given]
+        if missing:
+            wanted = "; ".join(f"{entry.name!r}, {entry}" for entry in missing)
+            raise UsageError(f"the model also needs the input {wanted}")
+
+    def trace(self, inputs: Mapping[str, Value]) -> list[Value]:
+        """The outputs, as values that remember the steps that lead to them."""
+        values = {**self.weights, **inputs}
+        for node in self.nodes:
+            operands = [values[name] if name else None for name in node.inputs]
+            results = _call(node, operands)
+            values.update(zip(node.outputs, results, strict=False))
+            for step in steps_behind(results, _is_accounted_for):
+                step.nodes = ((node.kind, node.name),)
+        return [values[name] for name in self.outputs]
+
+    def _expected(self, name: str) -> str:
+        names = [entry.name for entry in self.required_inputs]
+        hint = suggestion(name, names)
+        if hint.startswith("Did") and len(names) > 1:
+            hint += f" Its inputs are {', '.join(names)}."
+        return hint
+
+
+def refuse_missing(model: object, missing: Collection[str]) -> None:
+    """One error for all that a model needs and we lack."""
+    if missing:
+        raise UnsupportedError(
+            f"{model} needs what musasim lacks: {', '.join(sorted(missing))}. "
+            "An operator can be added with musasim.ops.operator"
+        )
+
+
+def _is_accounted_for(value: Value) -> bool:
+    return value.constant or value.step is None or bool(value.step.nodes)
+
+
+def _call(node: Node, operands: Sequence[Value | None]) -> Sequence[Value]:
+    try:
+        results = node.function(*operands, **node.attributes)
+    except MusasimError as error:
+        error.args = (f"{node}: {error}",)
+        raise
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        # A damaged file can put anything in any attribute or shape operand.
+        raise UsageError(f"{node} does not fit its inputs {operands}: {error}") from error
+    if isinstance(results, Value):
+        results = [results]
+    if any(node.outputs[len(results) :]):
+        raise UsageError(f"{node} has {len(node.outputs)} outputs, but gives {len(results)}")
+    return list(results)
+
+
+def _ordered(nodes: Sequence[Node], given: set[str], outputs: Sequence[str]) -> list[Node]:
+    """The nodes that the outputs need, each after those that it reads."""
+    sources: dict[str, int] = {}
+    for index, node in enumerate(nodes):
+        for name in filter(None, node.outputs):
+            if name in sources or name in given:
+                raise UsageError(f"{node} writes {name!r}, which already has a source")
+            sources[name] = index
+    for reader, names in [("the model's output", outputs), *((n, n.inputs) for n in nodes)]:
+        for name in names:
+            if name not in sources and name not in given and (name or names is outputs):
+                raise UsageError(f"{reader} needs {name!r}, which nothing in the model gives")
+    reads = [[sources[name] for name in node.inputs if name in sources] for node in nodes]
+    try:
+        order = list(TopologicalSorter(dict(enumerate(reads))).static_order())
+    except CycleError as error:
+        cycle = " -> ".join(nodes[index].name for index in error.args[1][:12])
+        raise UsageError(f"the model's nodes form a cycle: {cycle}") from None
+    needed = {sources[name] for name in outputs if name in sources}
+    for index in reversed(order):
+        if index in needed:
+            needed.update(reads[index])
+    return [nodes[index] for index in order if index in needed]

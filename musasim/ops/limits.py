@@ -1,0 +1,48 @@
+"""The sizes past which a model is refused, before anything of that size is allocated."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+
+from musasim.interface.errors import UsageError
+from musasim.ops.dtypes import DType
+
+LARGEST_FILE = 2**31 - 1
+LARGEST_TENSOR = 2**38
+MOST_AXES = 16
+MOST_NODES = 200_000
+DEEPEST_NESTING = 32
+LONGEST_LIST = 65_536
+
+
+def format_bytes(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if nbytes < 1024:
+            return f"{nbytes:.4g} {unit}"
+        nbytes /= 1024
+    return f"{nbytes:.4g} TiB"
+
+
+def check_shape(shape: Sequence[int], dtype: DType) -> None:
+    if len(shape) > MOST_AXES:
+        raise UsageError(f"a tensor of {len(shape)} axes is past the limit of {MOST_AXES}")
+    if min(shape, default=0) < 0:
+        raise UsageError(f"the shape {list(shape)} has a negative extent")
+    # An empty tensor's other extents count too: they size its strides and its reductions.
+    if math.prod(extent or 1 for extent in shape) * dtype.itemsize > LARGEST_TENSOR:
+        raise UsageError(
+            f"a {dtype} tensor of shape {list(shape)} is past the limit of "
+            f"{format_bytes(LARGEST_TENSOR)} for one tensor"
+        )
+
+
+def check_host_memory(what: str, nbytes: int) -> None:
+    """Refuse what would make the kernel end this process for want of memory."""
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if nbytes > installed // 2:
+        raise UsageError(
+            f"{what} would take {format_bytes(nbytes)}, past the limit of half of this machine's "
+            f"{format_bytes(installed)} of memory; --timing-only needs no values"
+        )

@@ -1,0 +1,118 @@
+"""Turns steps into a list of launches, on tensors that have no memory yet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from musasim.interface.device import Device
+from musasim.interface.errors import MusasimError
+from musasim.interface.kernel import Kernel
+from musasim.interface.stream import Extent
+from musasim.ops import kernels
+from musasim.ops.context import Context
+from musasim.ops.kernels.layout import View
+from musasim.ops.passes.program import Program
+from musasim.ops.registry import as_tensor
+from musasim.ops.tensor import Storage, Tensor
+from musasim.ops.values import Step, Value, constant
+
+
+@dataclass(frozen=True)
+class Call:
+    """A launch whose buffers are still tensors."""
+
+    kernel: Kernel
+    args: tuple[object, ...]
+    grid: Extent
+    block: Extent
+    shared_bytes: int
+
+    def storages(self) -> Iterator[Storage]:
+        return (arg.storage for arg in self.args if isinstance(arg, Tensor))
+
+
+@dataclass
+class Stage:
+    """The launches that compute one value."""
+
+    step: Step
+    calls: list[Call] = field(default_factory=list)
+
+
+class Lowering(Context):
+    """The context of a whole program. Data movement stays a view until a kernel needs it dense."""
+
+    def __init__(self, device: Device, program: Program, inputs: dict[str, Value]) -> None:
+        super().__init__(device)
+        self.stages: list[Stage] = []
+        self.constants: dict[Value, Storage] = {}
+        self._places: dict[Value, Tensor | View] = {}
+        self.inputs = {name: self._new(value) for name, value in inputs.items()}
+        for step in program.steps():
+            self._lower(step)
+        self.outputs = [self._dense(value) for value in program.outputs]
+        self.stages = [stage for stage in self.stages if stage.calls]
+
+    def constant(self, values: ArrayLike) -> Tensor:
+        return self._dense(constant(np.array(values)))
+
+    def launch(
+        self, kernel: Kernel, *args: object, grid: Extent, block: Extent, shared_bytes: int = 0
+    ) -> None:
+        self.stages[-1].calls.append(Call(kernel, args, grid, block, shared_bytes))
+
+    def _storage(self, nbytes: int) -> Storage:
+        return Storage(nbytes)
+
+    def _lower(self, step: Step) -> None:
+        operator = step.operator
+        if operator.view is not None and step.outputs[0].size:
+            source = step.operands[0]
+            view = operator.view(View.of(self._place(source)), **step.attributes)
+            view = view or operator.view(View.of(self._dense(source)), **step.attributes)
+            assert view is not None
+            self._places[step.outputs[0]] = as_tensor(view) or view
+            return
+        inputs = [
+            value and self._input(value, index, operator.takes_view)
+            for index, value in enumerate(step.inputs)
+        ]
+        outputs = [self._new(value) for value in step.outputs]
+        self.stages.append(Stage(step))
+        try:
+            operator.launch(self, *outputs, *inputs, **step.attributes)
+        except MusasimError as error:
+            if step.nodes:
+                error.args = ("{} node {!r}: ".format(*step.nodes[0]) + str(error),)
+            raise
+
+    def _input(
+        self, value: Value, index: int, takes_view: Callable[[int, View], bool] | None
+    ) -> Tensor | View:
+        place = self._place(value)
+        if isinstance(place, View) and takes_view is not None and takes_view(index, place):
+            return place
+        return self._dense(value)
+
+    def _place(self, value: Value) -> Tensor | View:
+        if value not in self._places:
+            self.constants[value] = self._new(value).storage
+        return self._places[value]
+
+    def _dense(self, value: Value) -> Tensor:
+        place = self._place(value)
+        if isinstance(place, Tensor):
+            return place
+        assert value.step is not None
+        dense = self._new(value)
+        self.stages.append(Stage(value.step))
+        kernels.copy(self, dense, place)
+        return dense
+
+    def _new(self, value: Value) -> Tensor:
+        self._places[value] = tensor = self.empty(value.shape, value.dtype)
+        return tensor

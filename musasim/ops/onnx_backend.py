@@ -1,0 +1,139 @@
+"""ONNX's backend interface: `prepare(model).run(inputs)`.
+
+It uses a GPU of this machine, or the simulator if `sim=` is given or MUSASIM_SIM is set.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, Self
+
+import numpy as np
+import onnx
+from onnx.backend import base
+
+from musasim import launch
+from musasim.interface.errors import MusasimError, UsageError
+from musasim.interface.rank import Rank
+from musasim.ops.model import Model
+from musasim.ops.readers import read_model
+from musasim.ops.readers.onnx_table import NEWEST_OPSET
+
+# Opening a GPU is slow, so models share one rank for each choice of backend, until exit.
+_ranks: dict[str, Rank] = {}
+_open_ranks = ExitStack()
+atexit.register(_open_ranks.close)
+# Closing waits for the GPU, which the garbage collector must not do in the midst of other work.
+_abandoned: list[Model] = []
+
+
+class PreparedModel(base.BackendRep):
+    """Its device memory is freed by `close()`, or by the next `prepare` after it is dropped."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self._result_type = base.namedtupledict("Outputs", model.outputs)
+
+    def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
+        """Takes arrays in order or by name. The result can be indexed in both ways too."""
+        if isinstance(inputs, np.ndarray | np.generic):
+            inputs = [inputs]
+        if not isinstance(inputs, Mapping):
+            names = [entry.name for entry in self.model.inputs]
+            if len(inputs) != len(names):
+                raise UsageError(f"the model takes {len(names)} inputs, {names}, not {len(inputs)}")
+            inputs = dict(zip(names, inputs, strict=True))
+        outputs = self.model.run(inputs)
+        return self._result_type(*(outputs[name] for name in self.model.outputs))
+
+    def close(self) -> None:
+        self.model.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        _abandoned.append(self.model)
+
+
+class MusasimBackend(base.Backend):
+    @classmethod
+    def prepare(
+        cls, model: onnx.ModelProto | str | os.PathLike[str], device: str = "GPU", **options: Any
+    ) -> PreparedModel:
+        """Takes `precision` and the options of `musasim.open`. "GPU:1" picks a device."""
+        while _abandoned:
+            _abandoned.pop().close()
+        graph = read_model(model)
+        precision = options.pop("precision", "fp32")
+        # ONNX's test runner passes a case's tolerances to the backend.
+        rank = _rank({key: value for key, value in options.items() if key not in ("rtol", "atol")})
+        ordinal = device.partition(":")[2]
+        chosen = rank.device(int(ordinal) if ordinal.isdecimal() else ordinal or None)
+        return PreparedModel(Model(rank, graph, device=chosen, precision=precision))
+
+    @classmethod
+    def run_model(
+        cls, model: onnx.ModelProto, inputs: Any, device: str = "GPU", **options: Any
+    ) -> tuple[Any, ...]:
+        with cls.prepare(model, device, **options) as prepared:
+            return prepared.run(inputs)
+
+    @classmethod
+    def run_node(
+        cls,
+        node: onnx.NodeProto,
+        inputs: Any,
+        device: str = "GPU",
+        outputs_info: Sequence[tuple[np.dtype[Any], tuple[int, ...]]] | None = None,
+        **options: Any,
+    ) -> tuple[Any, ...]:
+        helper = onnx.helper
+        if not isinstance(inputs, Mapping):
+            inputs = dict(zip(filter(None, node.input), inputs, strict=False))
+        codes = {
+            name: helper.np_dtype_to_tensor_dtype(np.asarray(x).dtype) for name, x in inputs.items()
+        }
+        graph = helper.make_graph(
+            [node],
+            node.op_type,
+            [helper.make_tensor_value_info(name, code, None) for name, code in codes.items()],
+            [helper.make_empty_tensor_value_info(name) for name in node.output if name],
+        )
+        opset = helper.make_opsetid("", options.pop("opset_version", NEWEST_OPSET))
+        return cls.run_model(
+            helper.make_model(graph, opset_imports=[opset]), inputs, device, **options
+        )
+
+    @classmethod
+    def is_compatible(cls, model: onnx.ModelProto, device: str = "GPU", **options: Any) -> bool:
+        try:
+            read_model(model)
+        except MusasimError:
+            return False
+        return True
+
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        """ONNX knows only CPU and CUDA, and either name leads to musasim's GPU."""
+        return device.partition(":")[0].upper() in ("CPU", "CUDA", "MUSA", "GPU")
+
+
+def _rank(options: Any) -> Rank:
+    key = repr((os.environ.get("MUSASIM_SIM"), sorted(options.items())))
+    if key not in _ranks:
+        _ranks[key] = _open_ranks.enter_context(launch.open(**options))
+    return _ranks[key]
+
+
+prepare = MusasimBackend.prepare
+run_model = MusasimBackend.run_model
+run_node = MusasimBackend.run_node
+is_compatible = MusasimBackend.is_compatible
+supports_device = MusasimBackend.supports_device

@@ -1,0 +1,1 @@
+"""The operators. Each checks its arguments, infers shapes and calls kernel functions."""

@@ -1,0 +1,56 @@
+"""Operators that make a tensor from numbers. Given a device they run there; else in a model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from musasim.interface.device import Device
+from musasim.interface.errors import UsageError
+from musasim.ops import kernels
+from musasim.ops.context import Context
+from musasim.ops.dtypes import DType, convert, is_float, supported
+from musasim.ops.operators.checks import whole_numbers
+from musasim.ops.operators.movement import expand
+from musasim.ops.registry import Operand, builtin, to_device
+from musasim.ops.tensor import Tensor
+from musasim.ops.values import constant
+
+
+def full(
+    shape: Iterable[int], value: float, dtype: DTypeLike = np.float32, device: Device | None = None
+) -> Operand:
+    return expand(_scalar(value, supported(dtype), device), whole_numbers(shape))
+
+
+@builtin(lambda like, count, **_: ((count,), like.dtype))
+def RANGE(
+    context: Context, out: Tensor, like: Tensor, *, count: int, start: float, delta: float
+) -> None:
+    kernels.arange(context, out, start, delta)
+
+
+def arange(
+    start: float,
+    limit: float,
+    delta: float = 1,
+    dtype: DTypeLike = np.int64,
+    device: Device | None = None,
+) -> Operand:
+    dtype = supported(dtype)
+    if not delta or not all(map(math.isfinite, (start, limit, delta))):
+        raise UsageError(f"there is no range from {start} to {limit} in steps of {delta}")
+    if is_float(dtype):
+        count = math.ceil((limit - start) / delta)
+    else:
+        count = -((int(start) - int(limit)) // int(delta))
+    like = _scalar(0, dtype, device)
+    return RANGE.result(like, count=max(count, 0), start=start, delta=delta)
+
+
+def _scalar(value: float, dtype: DType, device: Device | None) -> Operand:
+    array = convert(np.asarray(value), dtype)
+    return constant(array) if device is None else to_device(device, array)

@@ -1,0 +1,140 @@
+"""Operators that pick elements, by given indices or by rank."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from musasim.interface.errors import UsageError, require_range
+from musasim.ops import kernels
+from musasim.ops.context import Context
+from musasim.ops.dtypes import INT64
+from musasim.ops.limits import MOST_AXES
+from musasim.ops.operators.checks import one_axis, require_indices, require_rank
+from musasim.ops.operators.movement import reshape, slice_, squeeze
+from musasim.ops.registry import Operand, OperandLike, as_operand, builtin
+from musasim.ops.tensor import Tensor
+from musasim.ops.values import SMALL, Spec, Value
+
+
+def _infer_gather(x: Operand, indices: Operand, *, axis: int) -> Spec:
+    return (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype
+
+
+@builtin(_infer_gather)
+def GATHER(context: Context, out: Tensor, x: Tensor, indices: Tensor, *, axis: int) -> None:
+    kernels.gather(context, out, x, indices, axis)
+
+
+def gather(x: OperandLike, indices: OperandLike, axis: int = 0) -> Operand:
+    """Negative indices count from the end."""
+    x, indices = as_operand(x), as_operand(indices)
+    axis = one_axis(axis, x.ndim)
+    _check_indices("gather", indices, x.shape[axis])
+    if isinstance(indices, Value) and indices.constant and indices.size == 1:
+        start = int(indices.numpy().item()) % x.shape[axis]
+        shape, _ = _infer_gather(x, indices, axis=axis)
+        return reshape(slice_(x, [start], [start + 1], [axis]), shape)
+    return GATHER.result(x, indices, axis=axis)
+
+
+def embedding(table: OperandLike, indices: OperandLike) -> Operand:
+    table = as_operand(table)
+    require_rank("an embedding table", table, 2, 2)
+    return gather(table, indices)
+
+
+@builtin(lambda x, indices, axis: (indices.shape, x.dtype))
+def GATHER_ELEMENTS(
+    context: Context, out: Tensor, x: Tensor, indices: Tensor, *, axis: int
+) -> None:
+    kernels.gather_elements(context, out, x, indices, axis)
+
+
+def gather_elements(x: OperandLike, indices: OperandLike, axis: int = 0) -> Operand:
+    x, indices = as_operand(x), as_operand(indices)
+    axis = one_axis(axis, x.ndim)
+    _check_indices("gather_elements", indices, x.shape[axis])
+    others = [other for other in range(x.ndim) if other != axis]
+    if indices.ndim != x.ndim or any(indices.shape[other] > x.shape[other] for other in others):
+        raise UsageError(f"indices of shape {list(indices.shape)} do not fit {list(x.shape)}")
+    return GATHER_ELEMENTS.result(x, indices, axis=axis)
+
+
+def _infer_gather_nd(x: Operand, indices: Operand, *, batch_dims: int) -> Spec:
+    return (*indices.shape[:-1], *x.shape[batch_dims + indices.shape[-1] :]), x.dtype
+
+
+@builtin(_infer_gather_nd)
+def GATHER_ND(
+    context: Context, out: Tensor, x: Tensor, indices: Tensor, *, batch_dims: int
+) -> None:
+    kernels.gather_nd(context, out, x, indices, batch_dims)
+
+
+def gather_nd(x: OperandLike, indices: OperandLike, batch_dims: int = 0) -> Operand:
+    """Each row of `indices` is a coordinate along the axes that follow the batch axes."""
+    x, indices = as_operand(x), as_operand(indices)
+    require_indices("gather_nd", indices)
+    require_rank("gather_nd's indices", indices, 1, MOST_AXES)
+    require_range("batch_dims", batch_dims, 0, min(x.ndim, indices.ndim) - 1)
+    require_range("a coordinate's length", indices.shape[-1], 1, x.ndim - batch_dims)
+    if x.shape[:batch_dims] != indices.shape[:batch_dims]:
+        raise UsageError(f"{list(x.shape)} and {list(indices.shape)} differ in their batch axes")
+    return GATHER_ND.result(x, indices, batch_dims=batch_dims)
+
+
+def _infer_top_k(x: Operand, *, k: int, axis: int, largest: bool) -> list[Spec]:
+    shape = (*x.shape[:axis], k, *x.shape[axis + 1 :])
+    return [(shape, x.dtype), (shape, INT64)]
+
+
+@builtin(_infer_top_k)
+def TOP_K(
+    context: Context, out: Tensor, indices: Tensor, x: Tensor, *, k: int, axis: int, largest: bool
+) -> None:
+    kernels.top_k(context, out, indices, x, axis, largest=largest)
+
+
+def top_k(
+    x: OperandLike, k: int, axis: int = -1, *, largest: bool = True
+) -> tuple[Operand, Operand]:
+    """Values and int64 indices, sorted. Of equal values the lower index comes first."""
+    x = as_operand(x)
+    axis = one_axis(axis, x.ndim)
+    require_range("k", k, 0, x.shape[axis])
+    values, indices = TOP_K.results(x, k=k, axis=axis, largest=bool(largest))
+    return values, indices
+
+
+@builtin(lambda x, axis, **_: ((*x.shape[:axis], 1, *x.shape[axis + 1 :]), INT64))
+def ARG_REDUCE(context: Context, out: Tensor, x: Tensor, *, axis: int, **which: Any) -> None:
+    kernels.arg_reduce(context, out, x, axis, **which)
+
+
+def arg_max(
+    x: OperandLike, axis: int = 0, *, keepdims: bool = True, select_last_index: bool = False
+) -> Operand:
+    return _arg_reduce(as_operand(x), axis, keepdims, largest=True, last=bool(select_last_index))
+
+
+def arg_min(
+    x: OperandLike, axis: int = 0, *, keepdims: bool = True, select_last_index: bool = False
+) -> Operand:
+    return _arg_reduce(as_operand(x), axis, keepdims, largest=False, last=bool(select_last_index))
+
+
+def _arg_reduce(x: Operand, axis: int, keepdims: bool, **which: bool) -> Operand:
+    axis = one_axis(axis, x.ndim)
+    if not x.shape[axis]:
+        raise UsageError(f"axis {axis} of {list(x.shape)} is empty, so it has no extreme")
+    found = ARG_REDUCE.result(x, axis=axis, **which)
+    return found if keepdims else squeeze(found, axis)
+
+
+def _check_indices(what: str, indices: Operand, extent: int) -> None:
+    require_indices(what, indices)
+    if indices.size and not extent:
+        raise UsageError(f"{what} has indices into an empty axis")
+    if isinstance(indices, Value) and indices.constant and 0 < indices.size <= SMALL:
+        for index in (indices.numpy().min(), indices.numpy().max()):
+            require_range(f"an index of {what}", int(index), -extent, extent - 1)

@@ -1,0 +1,288 @@
+"""Matrix products and convolutions.
+
+A step's inputs are two factors, their two zero points, and then the operands of its `epilogue`:
+an expression whose operand 0 is the sum of products, applied before the result is stored.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from musasim.interface.errors import UsageError
+from musasim.ops.context import Context
+from musasim.ops.dtypes import FLOAT64, INT8, INT32, UINT8, DType, compute_type, is_float
+from musasim.ops.kernels import expr as ex
+from musasim.ops.kernels import matrix
+from musasim.ops.kernels.expr import Expr
+from musasim.ops.kernels.layout import View
+from musasim.ops.limits import MOST_AXES
+from musasim.ops.operators.checks import (
+    broadcast,
+    require_broadcasts_to,
+    require_choice,
+    require_numbers,
+    require_one_type,
+    require_rank,
+    whole_numbers,
+)
+from musasim.ops.operators.movement import reshape, squeeze, transpose, unsqueeze
+from musasim.ops.operators.windows import (
+    AUTO_PADS,
+    PerAxis,
+    Window,
+    halves,
+    per_axis,
+    reach,
+    slide,
+)
+from musasim.ops.registry import Operand, OperandLike, as_operand, builtin
+from musasim.ops.tensor import Tensor
+from musasim.ops.values import Spec
+
+BYTES = (INT8, UINT8)
+MOST_EPILOGUE_OPERANDS = 6
+LONGEST_EPILOGUE = 48
+
+
+def _infer_matmul(a: Operand, b: Operand, *others: Operand | None, epilogue: Expr) -> Spec:
+    return (*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), epilogue.dtype
+
+
+def _has_dense_lines(index: int, view: View) -> bool:
+    return index > 1 or 1 in view.strides[-2:]
+
+
+@builtin(_infer_matmul, takes_view=_has_dense_lines, folds=False)
+def MATMUL(context: Context, out: Tensor, *inputs: Any, epilogue: Expr) -> None:
+    a, b, a_zero, b_zero, *extras = inputs
+    finish = matrix.Epilogue(epilogue, tuple(extras))
+    matrix.matmul(context, out, a, b, a_zero=a_zero, b_zero=b_zero, epilogue=finish)
+
+
+def _convolve(
+    context: Context, out: Tensor, inputs: Sequence[Any], transposed: bool, **how: Any
+) -> None:
+    x, w, x_zero, w_zero, *extras = inputs
+    window: Window = how["window"]
+    matrix.convolution(
+        context,
+        out,
+        x,
+        w,
+        strides=window.strides,
+        dilations=window.dilations,
+        starts=window.starts,
+        groups=how["group"],
+        transposed=transposed,
+        x_zero=x_zero,
+        w_zero=w_zero,
+        epilogue=matrix.Epilogue(how["epilogue"], tuple(extras)),
+    )
+
+
+def _infer_conv(x: Operand, w: Operand, *others: Any, window: Window, **how: Any) -> Spec:
+    return (x.shape[0], w.shape[0], *window.output), how["epilogue"].dtype
+
+
+def _infer_deconv(x: Operand, w: Operand, *others: Any, window: Window, **how: Any) -> Spec:
+    return (x.shape[0], w.shape[1] * how["group"], *window.output), how["epilogue"].dtype
+
+
+@builtin(_infer_conv, folds=False)
+def CONV(context: Context, out: Tensor, *inputs: Any, **how: Any) -> None:
+    _convolve(context, out, inputs, False, **how)
+
+
+@builtin(_infer_deconv, folds=False)
+def DECONV(context: Context, out: Tensor, *inputs: Any, **how: Any) -> None:
+    _convolve(context, out, inputs, True, **how)
+
+
+PRODUCTS = (MATMUL, CONV, DECONV)
+
+
+def can_finish(epilogue: Expr, operands: Sequence[Operand]) -> bool:
+    """Whether a product's kernel should take on this epilogue, which costs it registers."""
+    return len(operands) <= MOST_EPILOGUE_OPERANDS and len(epilogue.steps) <= LONGEST_EPILOGUE
+
+
+def epilogue_for(dtype: DType, biased: bool = False) -> Expr:
+    """The sum, plus operand 1 if `biased`, rounded once to `dtype`."""
+    total = ex.operand(0, compute_type(dtype))
+    return ex.cast(total + ex.cast(ex.operand(1, dtype), total.dtype) if biased else total, dtype)
+
+
+def matmul(
+    a: OperandLike,
+    b: OperandLike,
+    a_zero_point: OperandLike | None = None,
+    b_zero_point: OperandLike | None = None,
+) -> Operand:
+    """As NumPy's. Bytes give int32, and may have zero points: by row of `a`, by column of `b`."""
+    a, b = as_operand(a), as_operand(b)
+    dtype = _product_type("matmul", a, b, a_zero_point, b_zero_point)
+    require_rank("a factor", a, 1, MOST_AXES)
+    require_rank("a factor", b, 1, MOST_AXES)
+    rows = unsqueeze(a, 0) if a.ndim == 1 else a
+    columns = unsqueeze(b, 1) if b.ndim == 1 else b
+    _require_same_depth(rows, columns)
+    a_zero = None if a_zero_point is None else by_row(a_zero_point)
+    b_zero = None if b_zero_point is None else as_operand(b_zero_point)
+    require_broadcasts_to("a's zero point", a_zero, (*rows.shape[:-1], 1))
+    require_broadcasts_to("b's zero point", b_zero, (*columns.shape[:-2], 1, columns.shape[-1]))
+    product = MATMUL.result(rows, columns, a_zero, b_zero, epilogue=epilogue_for(dtype))
+    return squeeze(product, [-2] * (a.ndim == 1) + [-1] * (b.ndim == 1))
+
+
+def by_row(given: OperandLike) -> Operand:
+    given = as_operand(given)
+    return reshape(given, (given.size, 1)) if given.ndim == 1 and given.size > 1 else given
+
+
+def gemm(
+    a: OperandLike,
+    b: OperandLike,
+    c: OperandLike | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+) -> Operand:
+    """alpha * a @ b + beta * c, where b is a matrix."""
+    a, b = as_operand(a), as_operand(b)
+    extras = [] if c is None or beta == 0 else [as_operand(c)]
+    require_numbers("gemm", a)
+    require_one_type("gemm", a, b, *extras)
+    require_rank("a", a, 1, MOST_AXES)
+    require_rank("b", b, 2, 2)
+    if transpose_a and a.ndim > 1:
+        a = transpose(a, [*range(a.ndim - 2), -1, -2])
+    b = transpose(b) if transpose_b else b
+    rows = unsqueeze(a, 0) if a.ndim == 1 else a
+    _require_same_depth(rows, b)
+    shape = (*a.shape[:-1], b.shape[1])
+    sums = ex.operand(0, INT32 if a.dtype in BYTES else compute_type(a.dtype))
+    whole = float(alpha).is_integer() and float(beta).is_integer()
+    wide = sums.dtype if is_float(a.dtype) or whole else FLOAT64
+    total = _times(ex.cast(sums, wide), alpha)
+    for extra in extras:
+        require_broadcasts_to("c", extra, shape)
+        total += _times(ex.cast(ex.operand(1, a.dtype), wide), beta)
+    product = MATMUL.result(rows, b, None, None, *extras, epilogue=ex.cast(total, a.dtype))
+    return reshape(product, shape)
+
+
+def conv(
+    x: OperandLike,
+    w: OperandLike,
+    bias: OperandLike | None = None,
+    *,
+    strides: PerAxis = None,
+    pads: PerAxis = None,
+    dilations: PerAxis = None,
+    group: int = 1,
+    auto_pad: str = "NOTSET",
+    x_zero_point: OperandLike | None = None,
+    w_zero_point: OperandLike | None = None,
+) -> Operand:
+    """x is [N, C, ...] and w [O, C / group, ...]. Bytes give int32, and may have zero points."""
+    x, w = as_operand(x), as_operand(w)
+    dtype = _product_type("conv", x, w, x_zero_point, w_zero_point)
+    _require_filters(x, w, group, transposed=False)
+    window = slide(x.shape[2:], w.shape[2:], strides, pads, dilations, auto_pad)
+    x_zero = None if x_zero_point is None else reshape(x_zero_point, ())
+    w_zero = None if w_zero_point is None else reshape(w_zero_point, (-1,))
+    require_broadcasts_to("the weights' zero point", w_zero, w.shape[:1])
+    extras = _bias(bias, w.shape[0], x.ndim, dtype)
+    epilogue = epilogue_for(dtype, bool(extras))
+    return CONV.result(x, w, x_zero, w_zero, *extras, window=window, group=group, epilogue=epilogue)
+
+
+def conv_transpose(
+    x: OperandLike,
+    w: OperandLike,
+    bias: OperandLike | None = None,
+    *,
+    strides: PerAxis = None,
+    pads: PerAxis = None,
+    dilations: PerAxis = None,
+    group: int = 1,
+    auto_pad: str = "NOTSET",
+    output_padding: PerAxis = None,
+    output_shape: Iterable[int] | None = None,
+) -> Operand:
+    """x is [N, C, ...] and w [C, O / group, ...]. Given `output_shape`, the pads follow from it."""
+    x, w = as_operand(x), as_operand(w)
+    dtype = _product_type("conv_transpose", x, w, None, None)
+    require_choice("auto_pad", auto_pad or "NOTSET", AUTO_PADS)
+    _require_filters(x, w, group, transposed=True)
+    rank = x.ndim - 2
+    extents = per_axis("the kernel's shape", w.shape[2:], rank, 1)
+    strides = per_axis("strides", strides, rank, 1)
+    dilations = per_axis("dilations", dilations, rank, 1)
+    pads = per_axis("pads", None if auto_pad == "VALID" else pads, 2 * rank, 0)
+    added = per_axis("output_padding", output_padding, rank, 0)
+    wanted = whole_numbers(output_shape or ())[-rank:]
+    if not wanted and auto_pad.startswith("SAME"):
+        wanted = tuple(size * stride for size, stride in zip(x.shape[2:], strides, strict=True))
+    wanted = wanted and per_axis("output_shape", wanted, rank, 0)
+    placed = []
+    for axis, size in enumerate(x.shape[2:]):
+        full = strides[axis] * (size - 1) + reach(extents[axis], dilations[axis]) + added[axis]
+        if wanted:
+            placed.append((*halves(max(full - wanted[axis], 0), auto_pad), wanted[axis]))
+        else:
+            placed.append((pads[axis], pads[axis + rank], full - pads[axis] - pads[axis + rank]))
+    starts, ends, output = zip(*placed, strict=True)
+    window = Window(extents, strides, dilations, starts, ends, output)
+    extras = _bias(bias, w.shape[1] * group, x.ndim, dtype)
+    epilogue = epilogue_for(dtype, bool(extras))
+    return DECONV.result(x, w, None, None, *extras, window=window, group=group, epilogue=epilogue)
+
+
+def _times(term: Expr, factor: float) -> Expr:
+    return term if factor == 1 else term * factor
+
+
+def _product_type(
+    what: str, a: Operand, b: Operand, a_zero: OperandLike | None, b_zero: OperandLike | None
+) -> DType:
+    for factor, zero in ((a, a_zero), (b, b_zero)):
+        if zero is not None and (
+            factor.dtype not in BYTES or as_operand(zero).dtype != factor.dtype
+        ):
+            raise UsageError(
+                f"a zero point of {what} has its factor's type, which is int8 or uint8"
+            )
+    if a.dtype in BYTES and b.dtype in BYTES:
+        return INT32
+    require_numbers(what, a)
+    require_one_type(what, a, b)
+    return a.dtype
+
+
+def _require_same_depth(a: Operand, b: Operand) -> None:
+    if a.shape[-1] != b.shape[-2]:
+        raise UsageError(f"{list(a.shape)} times {list(b.shape)}: the inner extents differ")
+
+
+def _require_filters(x: Operand, w: Operand, group: int, *, transposed: bool) -> None:
+    require_rank("a convolution's input", x, 3, 5)
+    require_rank("its weights", w, x.ndim, x.ndim)
+    channels = w.shape[0] if transposed else w.shape[1] * group
+    if group < 1 or w.shape[0] % group or x.shape[1] != channels:
+        raise UsageError(
+            f"weights of shape {list(w.shape)}, in {group} group(s), "
+            f"do not fit an input of shape {list(x.shape)}"
+        )
+
+
+def _bias(bias: OperandLike | None, channels: int, rank: int, dtype: DType) -> list[Operand]:
+    if bias is None:
+        return []
+    bias = as_operand(bias)
+    if bias.size != channels or bias.dtype != dtype:
+        raise UsageError(f"the bias must be {channels} {dtype} values, not {bias}")
+    return [reshape(bias, (channels, *[1] * (rank - 2)))]

@@ -1,0 +1,207 @@
+"""Operators along whole axes: reductions, running sums, softmax and normalisation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from musasim.interface.errors import UsageError
+from musasim.ops import kernels
+from musasim.ops.context import Context
+from musasim.ops.dtypes import FLOAT32, FLOAT64, DType, Shape, compute_type
+from musasim.ops.operators import elementwise as each
+from musasim.ops.operators.checks import (
+    one_axis,
+    require_broadcasts_to,
+    require_float,
+    require_numbers,
+    some_axes,
+)
+from musasim.ops.operators.movement import reshape, squeeze
+from musasim.ops.registry import Operand, OperandLike, as_operand, builtin
+from musasim.ops.tensor import Tensor
+from musasim.ops.values import Spec
+
+
+def _infer_reduce(x: Operand, *, axes: Shape, kind: str) -> Spec:
+    return [1 if axis in axes else extent for axis, extent in enumerate(x.shape)], x.dtype
+
+
+@builtin(_infer_reduce)
+def REDUCE(context: Context, out: Tensor, x: Tensor, *, axes: Shape, kind: str) -> None:
+    kernels.reduce(context, out, x, axes, kind)
+
+
+class Reduction(Protocol):
+    def __call__(
+        self, x: OperandLike, axes: int | Iterable[int] | None = None, *, keepdims: bool = False
+    ) -> Operand: ...
+
+
+def _reduction(kind: str) -> Reduction:
+    def reduce(
+        x: OperandLike, axes: int | Iterable[int] | None = None, *, keepdims: bool = False
+    ) -> Operand:
+        """Over these axes, by default all."""
+        x = as_operand(x)
+        if kind not in ("max", "min"):
+            require_numbers(reduce.__name__, x)
+        found = tuple(sorted(some_axes(axes, x.ndim)))
+        reduced = REDUCE.result(x, axes=found, kind=kind)
+        return reduced if keepdims else squeeze(reduced, found)
+
+    reduce.__name__ = reduce.__qualname__ = f"reduce_{kind}"
+    return reduce
+
+
+reduce_l1 = _reduction("l1")
+reduce_l2 = _reduction("l2")
+reduce_max = _reduction("max")
+reduce_mean = _reduction("mean")
+reduce_min = _reduction("min")
+reduce_prod = _reduction("prod")
+reduce_sum = _reduction("sum")
+reduce_sum_square = _reduction("sum_square")
+
+
+def _same(x: Operand, **attributes: Any) -> Spec:
+    return x.shape, x.dtype
+
+
+@builtin(_same)
+def CUMSUM(context: Context, out: Tensor, x: Tensor, *, axis: int, **how: bool) -> None:
+    kernels.cumsum(context, out, x, axis, **how)
+
+
+def cumsum(
+    x: OperandLike, axis: int = 0, *, exclusive: bool = False, reverse: bool = False
+) -> Operand:
+    x = as_operand(x)
+    require_numbers("cumsum", x)
+    axis = one_axis(axis, x.ndim)
+    return CUMSUM.result(x, axis=axis, exclusive=bool(exclusive), reverse=bool(reverse))
+
+
+@builtin(_same)
+def SOFTMAX(context: Context, out: Tensor, x: Tensor, *, axis: int, log: bool) -> None:
+    kernels.softmax(context, out, x, axis, log=log)
+
+
+def softmax(x: OperandLike, axis: int = -1) -> Operand:
+    x = as_operand(x)
+    require_float("softmax", x)
+    return SOFTMAX.result(x, axis=one_axis(axis, x.ndim), log=False)
+
+
+def log_softmax(x: OperandLike, axis: int = -1) -> Operand:
+    x = as_operand(x)
+    require_float("log_softmax", x)
+    return SOFTMAX.result(x, axis=one_axis(axis, x.ndim), log=True)
+
+
+def _infer_norm(
+    x: Operand, *others: Operand | None, axis: int, dtype: DType, statistics: DType | None, **_: Any
+) -> list[Spec]:
+    specs: list[Spec] = [(x.shape, dtype)]
+    if statistics is not None:
+        specs += [((*x.shape[:axis], *[1] * (x.ndim - axis)), statistics)] * 2
+    return specs
+
+
+@builtin(_infer_norm)
+def LAYER_NORM(
+    context: Context,
+    out: Tensor,
+    *tensors: Any,
+    axis: int,
+    epsilon: float,
+    rms: bool,
+    dtype: DType,
+    statistics: DType | None,
+) -> None:
+    """Inputs: x, scale, bias, residual. With `statistics`, two more outputs come before them."""
+    mean, inverse = (None, None) if statistics is None else tensors[:2]
+    x, scale, bias, residual = tensors[-4:]
+    extras = {"residual": residual, "mean": mean, "inverse_deviation": inverse}
+    kernels.layer_norm(context, out, x, scale, bias, axis, epsilon, rms=rms, **extras)
+
+
+def normalize(
+    x: OperandLike,
+    scale: OperandLike | None,
+    bias: OperandLike | None,
+    axis: int,
+    epsilon: float,
+    *,
+    rms: bool = False,
+    statistics: DType | None = None,
+) -> list[Operand]:
+    """The result and, in the type `statistics` if given, the mean and the inverse deviation."""
+    x = as_operand(x)
+    scale = None if scale is None else as_operand(scale)
+    bias = None if bias is None else as_operand(bias)
+    require_float("a normalisation", x, scale, bias)
+    require_broadcasts_to("the scale", scale, x.shape)
+    require_broadcasts_to("the bias", bias, x.shape)
+    how = {"axis": one_axis(axis, x.ndim), "epsilon": float(epsilon), "rms": rms}
+    dtype = scale.dtype if rms and scale is not None else x.dtype
+    return [*LAYER_NORM.results(x, scale, bias, None, **how, dtype=dtype, statistics=statistics)]
+
+
+def layer_norm(
+    x: OperandLike,
+    scale: OperandLike | None = None,
+    bias: OperandLike | None = None,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+) -> Operand:
+    """Over all axes from `axis` on."""
+    return normalize(x, scale, bias, axis, epsilon)[0]
+
+
+def rms_norm(
+    x: OperandLike, scale: OperandLike | None = None, axis: int = -1, epsilon: float = 1e-5
+) -> Operand:
+    """As `layer_norm`, but no mean is subtracted. The result has the scale's type."""
+    return normalize(x, scale, None, axis, epsilon, rms=True)[0]
+
+
+def group_norm(
+    x: OperandLike,
+    groups: int,
+    scale: OperandLike | None = None,
+    bias: OperandLike | None = None,
+    epsilon: float = 1e-5,
+) -> Operand:
+    """Each sample in so many groups of channels. The scale and the bias are by channel."""
+    x = as_operand(x)
+    if x.ndim < 2 or groups < 1 or x.shape[1] % groups:
+        raise UsageError(f"the channels of {list(x.shape)} do not form {groups} equal groups")
+    rows = reshape(x, (x.shape[0], groups, x.size // max(x.shape[0] * groups, 1)))
+    result = reshape(layer_norm(rows, epsilon=epsilon), x.shape)
+    if scale is not None:
+        result = each.mul(result, each.by_channel(scale, x))
+    return result if bias is None else each.add(result, each.by_channel(bias, x))
+
+
+def batch_norm(
+    x: OperandLike,
+    scale: OperandLike,
+    bias: OperandLike,
+    mean: OperandLike,
+    variance: OperandLike,
+    epsilon: float = 1e-5,
+) -> Operand:
+    """By channel, with given statistics."""
+    x = as_operand(x)
+    require_float("batch_norm", x)
+    if x.ndim == 1:
+        return squeeze(batch_norm(reshape(x, (x.size, 1)), scale, bias, mean, variance, epsilon), 1)
+    wide = FLOAT64 if compute_type(x.dtype) == FLOAT64 else FLOAT32
+    scale, bias, mean, variance = (
+        each.cast(each.by_channel(given, x), wide) for given in (scale, bias, mean, variance)
+    )
+    factor = each.div(scale, each.sqrt(each.add(variance, float(epsilon))))
+    # Subtracting first keeps the precision of inputs that lie far from 0 and near their mean.
+    centred = each.sub(each.cast(x, wide), mean)
+    return each.cast(each.add(each.mul(centred, factor), bias), x.dtype)

@@ -1,0 +1,144 @@
+"""Operators that interpolate between elements."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from musasim.interface.errors import UsageError
+from musasim.ops import kernels
+from musasim.ops.context import Context
+from musasim.ops.dtypes import Shape
+from musasim.ops.operators.checks import (
+    require_choice,
+    require_float,
+    require_rank,
+    some_axes,
+    whole_numbers,
+)
+from musasim.ops.registry import Operand, OperandLike, as_operand, builtin
+from musasim.ops.tensor import Tensor
+
+MODES = ("nearest", "linear", "cubic")
+ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+COORDINATES = (
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",
+)
+
+
+@builtin(lambda x, shape, **_: (shape, x.dtype))
+def RESIZE(
+    context: Context, out: Tensor, x: Tensor, *, shape: Shape, scales: Sequence[float], **how: Any
+) -> None:
+    kernels.resize(context, out, x, scales, **how)
+
+
+def resize(
+    x: OperandLike,
+    scales: Sequence[float] | None = None,
+    sizes: Iterable[int] | None = None,
+    *,
+    axes: Iterable[int] | None = None,
+    roi: Sequence[float] | None = None,
+    mode: str = "nearest",
+    coordinate_transformation_mode: str = "half_pixel",
+    nearest_mode: str = "round_prefer_floor",
+    keep_aspect_ratio_policy: str = "stretch",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: bool = False,
+    antialias: bool = False,
+    extrapolation_value: float = 0.0,
+) -> Operand:
+    """ONNX's Resize, by `scales` or to `sizes`: one for each of `axes`, by default all."""
+    x = as_operand(x)
+    require_choice("mode", mode, MODES)
+    require_choice("nearest_mode", nearest_mode, ROUNDINGS)
+    require_choice("coordinate mode", coordinate_transformation_mode, COORDINATES)
+    axes = some_axes(axes, x.ndim)
+    extents = [x.shape[axis] for axis in axes]
+    if sizes is not None and scales is None:
+        sizes, scales = _to_sizes(extents, whole_numbers(sizes), keep_aspect_ratio_policy)
+    elif scales is not None and sizes is None:
+        sizes = _by_scales(extents, scales)
+    else:
+        raise UsageError("resize takes either scales or sizes")
+    cropping = coordinate_transformation_mode == "tf_crop_and_resize"
+    if cropping and roi is not None and len(roi) != 2 * len(axes):
+        raise UsageError(f"the region of interest needs {2 * len(axes)} numbers, not {len(roi)}")
+    shape, factors, spans = list(x.shape), [1.0] * x.ndim, [(0.0, 1.0)] * x.ndim
+    for place, axis in enumerate(axes):
+        shape[axis], factors[axis] = sizes[place], float(scales[place])
+        if cropping and roi is not None:
+            spans[axis] = (float(roi[place]), float(roi[place + len(axes)]))
+    if not x.size and 0 not in shape:
+        raise UsageError(f"an empty tensor cannot be resized to {shape}")
+    return RESIZE.result(
+        x,
+        shape=tuple(shape),
+        scales=tuple(factors),
+        mode=mode,
+        coordinates=coordinate_transformation_mode,
+        nearest=nearest_mode,
+        roi=tuple(spans) if cropping else None,
+        cubic_a=cubic_coeff_a,
+        exclude_outside=bool(exclude_outside),
+        antialias=bool(antialias),
+        extrapolation=extrapolation_value,
+    )
+
+
+def _by_scales(extents: Sequence[int], scales: Sequence[float]) -> Shape:
+    if len(scales) != len(extents) or not all(0 < scale < math.inf for scale in scales):
+        raise UsageError(f"resize needs {len(extents)} positive scales, not {list(scales)}")
+    # Exporters count on a float32 product, in which 10 times 0.7 is 7 and not just below it.
+    return tuple(
+        extent if scale == 1 else int(np.float32(extent) * np.float32(scale))
+        for extent, scale in zip(extents, scales, strict=True)
+    )
+
+
+def _to_sizes(extents: Sequence[int], sizes: Shape, policy: str) -> tuple[Shape, list[float]]:
+    require_choice("aspect ratio policy", policy, ("stretch", "not_larger", "not_smaller"))
+    if len(sizes) != len(extents):
+        raise UsageError(f"resize needs {len(extents)} sizes, not {list(sizes)}")
+    scales = [size / extent if extent else 1.0 for size, extent in zip(sizes, extents, strict=True)]
+    if policy == "stretch":
+        return sizes, scales
+    common = min(scales) if policy == "not_larger" else max(scales)
+    return tuple(int(common * extent + 0.5) for extent in extents), [common] * len(extents)
+
+
+@builtin(lambda x, grid, **_: ((*x.shape[:2], *grid.shape[1:-1]), x.dtype))
+def GRID_SAMPLE(context: Context, out: Tensor, x: Tensor, grid: Tensor, **how: Any) -> None:
+    kernels.grid_sample(context, out, x, grid, **how)
+
+
+def grid_sample(
+    x: OperandLike,
+    grid: OperandLike,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+    *,
+    align_corners: bool = False,
+) -> Operand:
+    """x is [N, C, ...]; the grid is [N, ..., axes], from -1 to 1, with the last axis first."""
+    x, grid = as_operand(x), as_operand(grid)
+    require_choice("mode", mode, MODES)
+    require_choice("padding mode", padding_mode, ("zeros", "border", "reflection"))
+    require_float("a grid", grid)
+    require_rank("grid_sample's input", x, 3, 5)
+    if grid.ndim != x.ndim or grid.shape[0] != x.shape[0] or grid.shape[-1] != x.ndim - 2:
+        raise UsageError(f"a grid of shape {list(grid.shape)} does not fit {list(x.shape)}")
+    if 0 in x.shape[2:] and grid.size:
+        raise UsageError(f"there is nothing to sample in {list(x.shape)}")
+    how = {"mode": mode, "padding": padding_mode, "align_corners": bool(align_corners)}
+    return GRID_SAMPLE.result(x, grid, **how)

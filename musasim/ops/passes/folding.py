@@ -1,0 +1,76 @@
+"""Moves work out of the run: a BatchNorm into a convolution's weights, and idle steps away."""
+
+from __future__ import annotations
+
+from musasim.ops.dtypes import is_float
+from musasim.ops.operators import elementwise as each
+from musasim.ops.operators.elementwise import ELEMENTWISE, scalar_of
+from musasim.ops.operators.movement import RESHAPE, TRANSPOSE, reshape, transpose
+from musasim.ops.operators.products import CONV, DECONV, epilogue_for
+from musasim.ops.passes.program import Program, arguments, either_order, made_by
+from musasim.ops.registry import Operand
+from musasim.ops.values import Step, Value
+
+
+def simplify(program: Program, step: Step) -> Operand | None:
+    """Drop a multiplication by 1, and join reshapes and transpositions that follow each other."""
+    result = step.outputs[0]
+    if step.operator is RESHAPE and (inner := made_by(step.inputs[0], RESHAPE)):
+        return reshape(inner.operands[0], result.shape)
+    if step.operator is TRANSPOSE and (inner := made_by(step.inputs[0], TRANSPOSE)):
+        first = inner.attributes["perm"]
+        return transpose(inner.operands[0], [first[axis] for axis in step.attributes["perm"]])
+    for x, factor in either_order(result, "mul"):
+        if x.shape == result.shape and scalar_of(factor) == 1:
+            return x
+    return None
+
+
+def fold_into_convolution(program: Program, step: Step) -> Operand | None:
+    """A convolution, shifted and scaled by channel, is one with other weights and another bias."""
+    result = step.outputs[0]
+    if step.operator is not ELEMENTWISE or not is_float(result.dtype):
+        return None
+    difference = arguments(result, "sub")
+    pairs = [(x, by, "sub") for x, by in ([difference] if difference else [])]
+    pairs += [(x, by, name) for name in ("add", "mul") for x, by in either_order(result, name)]
+    for x, by, function in pairs:
+        conv = made_by(x, CONV, DECONV)
+        if conv is None or not program.has_one_user(x) or not _by_channel(by, x):
+            continue
+        source, weights, _, _, *biases = conv.inputs
+        assert weights is not None
+        bias: Operand | None = biases[0] if biases else None
+        plain = conv.attributes["epilogue"] == epilogue_for(x.dtype, bias is not None)
+        if not plain or not weights.constant or (bias is not None and not _by_channel(bias, x)):
+            continue
+        folded: Operand = weights
+        if function == "mul":
+            folded = _scaled(conv, weights, by)
+            bias = None if bias is None else each.mul(bias, by)
+        elif function == "sub":
+            bias = each.neg(by) if bias is None else each.sub(bias, by)
+        else:
+            bias = by if bias is None else each.add(bias, by)
+        attributes = {**conv.attributes, "epilogue": epilogue_for(x.dtype, bias is not None)}
+        extras = [] if bias is None else [bias]
+        return conv.operator.result(source, folded, None, None, *extras, **attributes)
+    return None
+
+
+def _by_channel(given: Operand, x: Value) -> bool:
+    if not isinstance(given, Value) or not given.constant or given.ndim > x.ndim:
+        return False
+    aligned = (*[1] * (x.ndim - given.ndim), *given.shape)
+    return given.size == aligned[1] and aligned[1] in (1, x.shape[1])
+
+
+def _scaled(conv: Step, weights: Value, factors: Value) -> Operand:
+    if factors.size == 1:
+        return each.mul(weights, reshape(factors, ()))
+    if conv.operator is CONV:
+        return each.mul(weights, reshape(factors, (factors.size, *[1] * (weights.ndim - 1))))
+    groups, (inputs, outputs, *window) = conv.attributes["group"], weights.shape
+    grouped = reshape(weights, (groups, inputs // groups, outputs, *window))
+    factor = reshape(factors, (groups, 1, outputs, *[1] * len(window)))
+    return reshape(each.mul(grouped, factor), weights.shape)

@@ -1,0 +1,150 @@
+"""Joins steps, so that what one computes reaches the next without a trip through memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from musasim.ops.dtypes import BFLOAT16, FLOAT32, is_float
+from musasim.ops.kernels import expr as ex
+from musasim.ops.kernels.expr import Expr
+from musasim.ops.operators.elementwise import ELEMENTWISE, scalar_of
+from musasim.ops.operators.movement import RESHAPE, reshape
+from musasim.ops.operators.products import PRODUCTS, can_finish
+from musasim.ops.operators.reductions import LAYER_NORM
+from musasim.ops.passes.program import Program, arguments, made_by
+from musasim.ops.registry import Operand
+from musasim.ops.values import Step, Value
+
+MOST_OPERANDS = 10
+LONGEST_EXPRESSION = 96
+# A broadcast result is computed again for every copy, which pays only if that is this cheap.
+CHEAP = 4
+
+
+def fuse_elementwise(program: Program, step: Step) -> Operand | None:
+    if step.operator is not ELEMENTWISE:
+        return None
+    for value in step.operands:
+        inner = made_by(value, ELEMENTWISE)
+        if inner is None or not program.has_one_user(value):
+            continue
+        if value.size < step.outputs[0].size and inner.attributes["expr"].operations > CHEAP:
+            continue
+        operands = [other for other in step.operands if other is not value]
+        operands = list(dict.fromkeys([*inner.operands, *operands]))
+        computed = renumbered(inner.attributes["expr"], inner.operands, operands)
+        expr = renumbered(step.attributes["expr"], step.operands, operands, {value: computed})
+        if len(operands) <= MOST_OPERANDS and len(expr.steps) <= LONGEST_EXPRESSION:
+            return ELEMENTWISE.result(*operands, expr=expr)
+    return None
+
+
+def inline_scalars(program: Program, step: Step) -> Operand | None:
+    """Compile in round numbers. Others stay operands, so that layers can share their kernels."""
+    if step.operator is not ELEMENTWISE:
+        return None
+    literals = {
+        value: ex.constant(value.numpy().reshape(()), value.dtype)
+        for value in step.operands
+        if _is_round(value)
+    }
+    operands = [value for value in step.operands if value not in literals]
+    if not literals or not operands:
+        return None
+    expr = renumbered(step.attributes["expr"], step.operands, operands, literals)
+    return reshape(ELEMENTWISE.result(*operands, expr=expr), step.outputs[0].shape)
+
+
+def hoist_over_reshape(program: Program, step: Step) -> Operand | None:
+    """Do elementwise work before a reshape, if the step before the reshape can take it on."""
+    if step.operator is not ELEMENTWISE:
+        return None
+    result = step.outputs[0]
+    for value in step.operands:
+        reshaping = made_by(value, RESHAPE)
+        if reshaping is None or value.shape != result.shape or not program.has_one_user(value):
+            continue
+        source = reshaping.operands[0]
+        if not made_by(source, ELEMENTWISE, *PRODUCTS) or not program.has_one_user(source):
+            continue
+        moved = [
+            source if other is value else _reshaped_alike(other, result.shape, source.shape)
+            for other in step.operands
+        ]
+        if all(other is not None for other in moved):
+            return reshape(ELEMENTWISE.result(*moved, **step.attributes), result.shape)
+    return None
+
+
+def fuse_epilogue(program: Program, step: Step) -> Operand | None:
+    """Let a matrix product or a convolution apply a bias, a residual and an activation."""
+    if step.operator is not ELEMENTWISE:
+        return None
+    for value in step.operands:
+        product = made_by(value, *PRODUCTS)
+        if not product or value.shape != step.outputs[0].shape or not program.has_one_user(value):
+            continue
+        factors, extras = product.inputs[:4], [extra for extra in product.inputs[4:] if extra]
+        sums = Value((), product.attributes["epilogue"].operands[0])
+        others = [other for other in step.operands if other is not value]
+        operands = list(dict.fromkeys([sums, *extras, *others]))
+        computed = renumbered(product.attributes["epilogue"], [sums, *extras], operands)
+        expr = renumbered(step.attributes["expr"], step.operands, operands, {value: computed})
+        if 0 in expr.operands and can_finish(expr, operands[1:]):
+            attributes = {**product.attributes, "epilogue": expr}
+            return product.operator.result(*factors, *operands[1:], **attributes)
+    return None
+
+
+def fuse_residual(program: Program, step: Step) -> Operand | None:
+    """Let a normalisation add its input's two terms."""
+    if step.operator is not LAYER_NORM or step.inputs[3] or len(step.outputs) > 1:
+        return None
+    x = step.operands[0]
+    terms = arguments(x, "add")
+    if not terms or not program.has_one_user(x) or any(term.shape != x.shape for term in terms):
+        return None
+    return LAYER_NORM.result(terms[0], *step.inputs[1:3], terms[1], **step.attributes)
+
+
+def renumbered(
+    expr: Expr, old: Sequence[Value], new: Sequence[Value], given: dict[Value, Expr] | None = None
+) -> Expr:
+    """An expression over the operands `old`, as one over `new` and the `given` expressions."""
+    given = given or {}
+    return expr.substitute(
+        {
+            number: given[value] if value in given else ex.operand(new.index(value), value.dtype)
+            for number, value in enumerate(old)
+        }
+    )
+
+
+def _is_round(value: Value) -> bool:
+    number = scalar_of(value)
+    if number is None or not is_float(value.dtype):
+        return number in (-1, 0, 1)
+    with np.errstate(over="ignore"):
+        short = float(np.array(number).astype(FLOAT32).astype(BFLOAT16))
+    # A larger whole number is likely to be an extent, which changes with the model's input.
+    return short == number and (abs(number) <= 8 or math.isinf(number))
+
+
+def _reshaped_alike(value: Value, old: Sequence[int], new: Sequence[int]) -> Operand | None:
+    """What broadcasts to `new` as `value` does to `old`, if a reshape can give that."""
+    if value.size == 1:
+        return reshape(value, ())
+    if value.size == math.prod(old):
+        return reshape(value, new)
+    aligned = (*[1] * (len(old) - value.ndim), *value.shape)
+    varying = [axis for axis, extent in enumerate(aligned) if extent != 1]
+    if len(varying) != 1:
+        return None
+    before = math.prod(old[: varying[0]])
+    for axis, extent in enumerate(new):
+        if extent == value.size and math.prod(new[:axis]) == before:
+            return reshape(value, (extent, *[1] * (len(new) - axis - 1)))
+    return None

@@ -1,0 +1,123 @@
+"""The steps of one plan, and the means by which passes rewrite them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from musasim.ops.registry import Operand, Operator
+from musasim.ops.values import Step, Value, steps_behind
+
+Rule: TypeAlias = Callable[["Program", Step], Operand | None]
+"""Gives what should take the place of the step's first output, or None to leave it."""
+
+
+class Program:
+    """A private copy of the steps behind some outputs, with equal steps merged.
+
+    Steps on constants are not part of it. A rule builds its replacement by calling operators.
+    """
+
+    def __init__(self, outputs: Sequence[Value]) -> None:
+        copies: dict[Value, Value] = {}
+        distinct: dict[object, Step] = {}
+        for step in steps_behind(outputs, _is_constant):
+            inputs = [value and copies.get(value, value) for value in step.inputs]
+            copy = Step(step.operator, inputs, step.attributes)
+            copy.nodes = step.nodes
+            copy = distinct.setdefault(copy.key(), copy)
+            copies.update(zip(step.outputs, copy.outputs, strict=True))
+        self.outputs = [copies.get(value, value) for value in outputs]
+        self._users: dict[Value, list[Step]] = {}
+        self._live: set[Step] = set()
+        self._adopt(self.outputs)
+
+    def steps(self) -> list[Step]:
+        """In an order that they can run in."""
+        return steps_behind(self.outputs, _is_constant)
+
+    def users(self, value: Value) -> list[Step]:
+        return list(dict.fromkeys(self._users.get(value, ())))
+
+    def has_one_user(self, value: Value) -> bool:
+        """Whether the value need never be stored, if its one user computes it instead."""
+        return len(self.users(value)) == 1 and value not in self.outputs
+
+    def rewrite(self, *rules: Rule) -> None:
+        """Offer each step in order to the rules, and what replaces it to them again."""
+        for step in self.steps():
+            current: Step | None = step
+            while current is not None and current in self._live:
+                results = (rule(self, current) for rule in rules)
+                new = next((result for result in results if result is not None), None)
+                if new is None:
+                    break
+                assert isinstance(new, Value)
+                self.replace(current.outputs[0], new)
+                current = new.step
+
+    def replace(self, old: Value, new: Value) -> None:
+        """`new` must not be computed from `old`. Steps that nothing needs any more are dropped."""
+        assert (old.shape, old.dtype) == (new.shape, new.dtype), f"{new} cannot replace {old}"
+        added = self._adopt([new])
+        for user in self._users.pop(old, ()):
+            user.inputs[user.inputs.index(old)] = new
+            self._users.setdefault(new, []).append(user)
+        self.outputs = [new if value is old else value for value in self.outputs]
+        dropped = self._drop_unused(old)
+        nodes = tuple(dict.fromkeys(node for step in dropped[::-1] for node in step.nodes))
+        for step in added:
+            step.nodes = step.nodes or nodes
+
+    def _adopt(self, values: Sequence[Value]) -> list[Step]:
+        added = steps_behind(values, lambda value: value.constant or value.step in self._live)
+        for step in added:
+            self._live.add(step)
+            for value in step.operands:
+                self._users.setdefault(value, []).append(step)
+        return added
+
+    def _drop_unused(self, value: Value) -> list[Step]:
+        dropped: list[Step] = []
+        pending = [value.step]
+        while pending:
+            step = pending.pop()
+            if step is None or step not in self._live:
+                continue
+            if any(self._users.get(out) or out in self.outputs for out in step.outputs):
+                continue
+            self._live.remove(step)
+            dropped.append(step)
+            for operand in step.operands:
+                self._users[operand].remove(step)
+                pending.append(operand.step)
+        return dropped
+
+
+def made_by(value: Value | None, *operators: Operator) -> Step | None:
+    """The step that computes a value at run time, if its operator is one of these."""
+    if value is None or value.constant or value.step is None:
+        return None
+    return value.step if value.step.operator in operators else None
+
+
+def arguments(value: Value | None, function: str) -> list[Value] | None:
+    """If a value is just this elementwise function of other values, those values."""
+    if value is None or value.constant or value.step is None:
+        return None
+    expr = value.step.attributes.get("expr")
+    if value.step.operator.name != "elementwise" or expr is None or expr.op != function:
+        return None
+    if any(arg.op != "operand" for arg in expr.args):
+        return None
+    return [value.step.operands[arg.value] for arg in expr.args]
+
+
+def either_order(value: Value | None, function: str) -> list[tuple[Value, Value]]:
+    """The arguments of a commutative function, both ways round; or nothing."""
+    found = arguments(value, function)
+    return [(found[0], found[1]), (found[1], found[0])] if found else []
+
+
+def _is_constant(value: Value) -> bool:
+    return value.constant

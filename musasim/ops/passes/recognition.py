@@ -1,0 +1,137 @@
+"""Finds the operators that exporters spell out in small steps: softmax, norms and activations."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from musasim.ops.dtypes import FLOAT32, Array, Shape, is_float
+from musasim.ops.kernels import expr as ex
+from musasim.ops.operators.elementwise import ELEMENTWISE, scalar_of
+from musasim.ops.operators.reductions import LAYER_NORM, REDUCE, log_softmax, normalize, softmax
+from musasim.ops.passes.program import Program, arguments, either_order, made_by
+from musasim.ops.registry import Operand
+from musasim.ops.values import Step, Value
+
+# Each activation, by the one function in it that is not arithmetic.
+_ACTIVATIONS = {"erf": "gelu", "tanh": "gelu_tanh", "sigmoid": "silu"}
+_ARITHMETIC = {"operand", "add", "sub", "mul", "div", "square", "neg"}
+_SAMPLES = np.concatenate([np.linspace(-6, 6, 49), [-300, -20, 20, 300]]).astype(FLOAT32)
+_TOLERANCE = 1e-6
+
+
+def recognise(program: Program) -> None:
+    program.rewrite(_softmax, _normalisation, _scale_and_bias)
+    _activations(program)
+
+
+def _softmax(program: Program, step: Step) -> Operand | None:
+    """exp(s) / sum(exp(s)), or s - log(sum(exp(s))), where s is x - max(x) along one axis."""
+    result = step.outputs[0]
+    if quotient := arguments(result, "div"):
+        (shifted,), total = arguments(quotient[0], "exp") or (None,), quotient[1]
+    elif (difference := arguments(result, "sub")) and (log := arguments(difference[1], "log")):
+        shifted, total = difference[0], log[0]
+    else:
+        return None
+    x, largest = arguments(shifted, "sub") or (None, None)
+    summed, axes = _reduction(total, "sum")
+    if x is None or len(axes) != 1 or arguments(summed, "exp") != [shifted]:
+        return None
+    if _reduction(largest, "max") != (x, axes):
+        return None
+    return softmax(x, axes[0]) if quotient else log_softmax(x, axes[0])
+
+
+def _normalisation(program: Program, step: Step) -> Operand | None:
+    """d / sqrt(mean(d * d) + epsilon), where d is x - mean(x) for a layer norm."""
+    result = step.outputs[0]
+    for centred, variance_plus in _over_square_root(result):
+        for variance, small in either_order(variance_plus, "add"):
+            epsilon, (squares, axis) = scalar_of(small), _trailing_mean(variance)
+            factors = arguments(squares, "square") or arguments(squares, "mul") or ()
+            if epsilon is None or set(factors) != {centred} or centred.shape != result.shape:
+                continue
+            x, mean = arguments(centred, "sub") or (None, None)
+            if x is not None and _trailing_mean(mean) == (x, axis):
+                return normalize(x, None, None, axis, epsilon)[0]
+            return normalize(centred, None, None, axis, epsilon, rms=True)[0]
+    return None
+
+
+def _over_square_root(value: Value) -> list[tuple[Value, Value]]:
+    """Each reading of a value as a / sqrt(b)."""
+    if (quotient := arguments(value, "div")) and (root := arguments(quotient[1], "sqrt")):
+        return [(quotient[0], root[0])]
+    readings = []
+    for factor, inverse in either_order(value, "mul"):
+        divisors = arguments(inverse, "reciprocal")
+        if (quotient := arguments(inverse, "div")) and scalar_of(quotient[0]) == 1:
+            divisors = quotient[1:]
+        if root := arguments(divisors[0], "sqrt") if divisors else arguments(inverse, "rsqrt"):
+            readings.append((factor, root[0]))
+    return readings
+
+
+def _trailing_mean(value: Value | None) -> tuple[Value | None, int]:
+    """For a mean over all axes from some axis on: what it is the mean of, and that axis."""
+    x, axes = _reduction(value, "mean")
+    if x is None or not axes or axes != tuple(range(axes[0], x.ndim)) or not is_float(x.dtype):
+        return None, 0
+    return x, axes[0]
+
+
+def _reduction(value: Value | None, kind: str) -> tuple[Value | None, Shape]:
+    step = made_by(value, REDUCE)
+    if step is None or step.attributes["kind"] != kind:
+        return None, ()
+    return step.operands[0], step.attributes["axes"]
+
+
+def _scale_and_bias(program: Program, step: Step) -> Operand | None:
+    for function, slot in (("mul", 1), ("add", 2)):
+        for normalised, other in either_order(step.outputs[0], function):
+            norm = made_by(normalised, LAYER_NORM)
+            if norm is None or len(norm.outputs) > 1 or any(norm.inputs[slot:3]):
+                continue
+            row = normalised.shape[norm.attributes["axis"] :]
+            along_rows = other.shape[-len(row) :] == row and other.size == math.prod(row)
+            if along_rows and other.ndim <= normalised.ndim and program.has_one_user(normalised):
+                inputs = [*norm.inputs]
+                inputs[slot] = other
+                return LAYER_NORM.result(*inputs, **norm.attributes)
+    return None
+
+
+def _activations(program: Program) -> None:
+    """Tell GELU and SiLU by their values, since every exporter orders their arithmetic otherwise.
+
+    A chain of arithmetic round one smooth function is smooth, so samples identify it.
+    """
+    chains: dict[Value, tuple[Value, Array, frozenset[str]]] = {}
+    for step in program.steps():
+        result = step.outputs[0]
+        if step.operator is not ELEMENTWISE or result.dtype != FLOAT32:
+            continue
+        expr = step.attributes["expr"]
+        functions = frozenset(part.op for part in expr.steps) - _ARITHMETIC
+        varying = [value for value in step.operands if scalar_of(value) is None]
+        known = {value: chains.get(value, (value, _SAMPLES, frozenset())) for value in varying}
+        roots = {root for root, _, _ in known.values()}
+        if len(roots) != 1 or not functions <= _ACTIVATIONS.keys():
+            continue
+        root = roots.pop()
+        samples = expr.evaluate(
+            [known[v][1] if v in known else v.numpy().reshape(()) for v in step.operands]
+        )
+        functions = functions.union(*(used for _, _, used in known.values()))
+        if len(functions) == 1 and root.shape == result.shape:
+            activation = ex.apply(_ACTIVATIONS[min(functions)], ex.operand(0, FLOAT32))
+            error = np.abs(samples - activation.evaluate([_SAMPLES]))
+            if np.all(error <= _TOLERANCE * (1 + np.abs(_SAMPLES))):
+                replacement = ELEMENTWISE.result(root, expr=activation)
+                assert isinstance(replacement, Value)
+                program.replace(result, replacement)
+                continue
+        chains[result] = (root, samples, functions)

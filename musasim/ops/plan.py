@@ -1,0 +1,255 @@
+"""A model for one set of input shapes: memory placed, kernels compiled, launches captured."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from musasim.interface.device import Device
+from musasim.interface.errors import OutOfMemoryError, UnsupportedError, UsageError
+from musasim.interface.memory import DeviceBuffer
+from musasim.interface.resource import Resource
+from musasim.ops.arena import Block, place
+from musasim.ops.dtypes import Array, Shape
+from musasim.ops.limits import check_host_memory, format_bytes
+from musasim.ops.lowering import Call, Lowering, Stage
+from musasim.ops.tensor import Storage, Tensor
+from musasim.ops.values import Value
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """One step of a plan, which may do the work of several of the model's nodes."""
+
+    operator: str
+    kinds: tuple[str, ...]
+    """Of the model's nodes."""
+    node: str
+    """The name of the first of them."""
+    shape: Shape
+    dtype: str
+    launches: int
+    seconds: float
+    bytes: float
+    operations: float
+    bound: str | None
+    """What limits the step, where the device has a model of itself."""
+
+
+class Weights(Resource):
+    """The constants on a device, each for as long as some plan uses it."""
+
+    def __init__(self, parent: Resource, device: Device, *, load: bool) -> None:
+        super().__init__(parent)
+        self._device = device
+        self._load = load
+        self._buffers: dict[Value, DeviceBuffer] = {}
+        self._uses: collections.Counter[Value] = collections.Counter()
+
+    def __contains__(self, value: Value) -> bool:
+        return value in self._buffers
+
+    def acquire(self, value: Value) -> DeviceBuffer:
+        if value not in self._buffers:
+            if self._load:
+                self._buffers[value] = self._device.upload(value.numpy())
+            else:
+                self._buffers[value] = self._device.alloc(value.nbytes)
+                self._device.stream.fill(self._buffers[value])
+        self._uses[value] += 1
+        return self._buffers[value]
+
+    def release(self, value: Value) -> None:
+        self._uses[value] -= 1
+        if not self._uses[value]:
+            del self._uses[value]
+            self._buffers.pop(value).close()
+
+    def _release(self) -> None:
+        while self._buffers:
+            self._buffers.popitem()[1].close()
+
+
+class Plan(Resource):
+    """`write` the inputs, `launch` as often as wanted, and `read` the outputs."""
+
+    def __init__(self, lowering: Lowering, weights: Weights, *, host_backed: bool) -> None:
+        super().__init__(weights)
+        self._stream = lowering.device.stream
+        self._weights = weights
+        self._inputs, self._outputs = lowering.inputs, lowering.outputs
+        self._stages = lowering.stages
+        self._held: list[Value] = []
+        self._owned: list[Resource | DeviceBuffer] = []
+        constants = {value: storage for value, storage in lowering.constants.items() if value.size}
+        blocks = _lifetimes(lowering)
+        self.weight_bytes = sum(value.nbytes for value in constants)
+        self.arena_bytes = place(list(blocks.values()))
+        self.launches = sum(len(stage.calls) for stage in self._stages)
+        try:
+            self._require_room(constants, host_backed)
+            self._allocate(constants, blocks)
+            self._compile()
+        except BaseException:
+            self.close()
+            raise
+
+    def write(self, inputs: Mapping[str, Array]) -> None:
+        """Set the inputs. Any that is not given becomes zeros."""
+        self._require_open()
+        for name, tensor in self._inputs.items():
+            if name in inputs:
+                tensor.write(inputs[name])
+            elif tensor.buffer is not None:
+                self._stream.fill(tensor.buffer)
+
+    def launch(self) -> None:
+        """Queue the whole model on the device's default stream."""
+        self._require_open()
+        if self._graph is not None:
+            self._graph.launch()
+        else:
+            self._launch_each()
+
+    def read(self) -> list[Array]:
+        self._require_open()
+        check_host_memory("the outputs", sum(tensor.nbytes for tensor in self._outputs))
+        return [tensor.numpy() for tensor in self._outputs]
+
+    @property
+    def outputs(self) -> Sequence[Tensor]:
+        return self._outputs
+
+    @property
+    def captured(self) -> bool:
+        """Whether a launch replays one graph. Some drivers refuse to capture."""
+        return self._graph is not None
+
+    def time(self, repeats: int = 1) -> float:
+        """Launch the model, and give the device's seconds for one launch."""
+        return self._timed(self.launch, repeats) / repeats
+
+    def profile(self, repeats: int = 10) -> list[StepTime]:
+        """Each step's time: from the device's model of itself, or else by running it alone."""
+        self._require_open()
+        pairs = zip(self._stages, self._queues, strict=True)
+        return [self._step_time(stage, queue, repeats) for stage, queue in pairs]
+
+    def _require_room(self, constants: Mapping[Value, Storage], host_backed: bool) -> None:
+        device = self._stream.device
+        needed = self.arena_bytes + sum(v.nbytes for v in constants if v not in self._weights)
+        if needed > device.free_memory():
+            raise OutOfMemoryError(
+                f"the model needs {format_bytes(self.weight_bytes)} for weights and "
+                f"{format_bytes(self.arena_bytes)} for activations, and {device} has "
+                f"{format_bytes(device.free_memory())} free; try smaller inputs or fp16"
+            )
+        if host_backed:
+            check_host_memory("the model's values", needed)
+
+    def _allocate(
+        self, constants: Mapping[Value, Storage], blocks: Mapping[Storage, Block]
+    ) -> None:
+        for value, storage in constants.items():
+            storage.buffer = self._weights.acquire(value)
+            self._held.append(value)
+        if blocks:
+            arena = self._stream.device.alloc(self.arena_bytes)
+            self._owned.append(arena)
+            for storage, block in blocks.items():
+                storage.buffer = arena[block.offset : block.offset + block.nbytes]
+
+    def _compile(self) -> None:
+        used = dict.fromkeys(call.kernel for stage in self._stages for call in stage.calls)
+        self._stream.device.load(*used)
+        self._queues = [[self._bind(call) for call in stage.calls] for stage in self._stages]
+        try:
+            self._graph = self._stream.capture(self._launch_each) if self.launches > 1 else None
+        except UnsupportedError:
+            self._graph = None
+        if self._graph is not None:
+            self._owned.append(self._graph)
+
+    def _bind(self, call: Call) -> Callable[[], None]:
+        launch = functools.partial(self._stream.launch, call.kernel, *_buffers(call))
+        return lambda: launch(grid=call.grid, block=call.block, shared_bytes=call.shared_bytes)
+
+    def _launch_each(self) -> None:
+        for queue in self._queues:
+            _launch_all(queue)
+
+    def _timed(self, work: Callable[[], None], repeats: int = 1) -> float:
+        if repeats < 1:
+            raise UsageError(f"the number of repeats must be 1 or more, not {repeats}")
+        self._stream.synchronize()
+        with self._stream.record() as start:
+            for _ in range(repeats):
+                work()
+            with self._stream.record() as end:
+                return end.seconds_since(start)
+
+    def _step_time(self, stage: Stage, queue: list[Callable[[], None]], repeats: int) -> StepTime:
+        costs = [call.kernel.cost_of(_buffers(call)) for call in stage.calls]
+        estimates = [found for cost in costs if (found := self._stream.device.estimate(cost))]
+        if estimates:
+            seconds = sum(estimate.seconds for estimate in estimates)
+            bound = max(estimates, key=lambda estimate: estimate.seconds).bound
+        else:
+            seconds, bound = self._measure(queue * repeats) / repeats, None
+        result = stage.step.outputs[0]
+        return StepTime(
+            operator=stage.step.operator.name,
+            kinds=tuple(dict.fromkeys(kind for kind, _ in stage.step.nodes)),
+            node=stage.step.nodes[0][1] if stage.step.nodes else "",
+            shape=result.shape,
+            dtype=result.dtype.name,
+            launches=len(costs),
+            seconds=seconds,
+            bytes=sum(cost.bytes for cost in costs),
+            operations=sum(cost.operations for cost in costs),
+            bound=bound,
+        )
+
+    def _measure(self, queue: list[Callable[[], None]]) -> float:
+        """As a graph where possible, since Python queues small kernels slower than they run."""
+        work = functools.partial(_launch_all, queue)
+        try:
+            graph = self._stream.capture(work)
+        except UnsupportedError:
+            return self._timed(work)
+        with graph:
+            graph.launch()
+            return self._timed(graph.launch)
+
+    def _release(self) -> None:
+        while self._owned:
+            self._owned.pop().close()
+        while self._held:
+            self._weights.release(self._held.pop())
+
+
+def _launch_all(queue: Sequence[Callable[[], None]]) -> None:
+    for launch in queue:
+        launch()
+
+
+def _buffers(call: Call) -> list[object]:
+    return [arg.buffer if isinstance(arg, Tensor) else arg for arg in call.args]
+
+
+def _lifetimes(lowering: Lowering) -> dict[Storage, Block]:
+    """Inputs live throughout, so that a plan can be launched again without writing them."""
+    end = len(lowering.stages)
+    uses = [(tensor.storage, time) for tensor in lowering.inputs.values() for time in (0, end)]
+    for time, stage in enumerate(lowering.stages):
+        uses += [(storage, time) for call in stage.calls for storage in call.storages()]
+    uses += [(tensor.storage, end) for tensor in lowering.outputs]
+    constants = set(lowering.constants.values())
+    blocks: dict[Storage, Block] = {}
+    for storage, time in uses:
+        if storage.nbytes and storage not in constants:
+            block = blocks.setdefault(storage, Block(storage.nbytes, time, time))
+            block.last = max(block.last, time)
+    return blocks

@@ -1,0 +1,331 @@
+"""Reads an ONNX model: its graph, subgraphs and functions, each node with its opset's meaning."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
+
+from musasim.interface.errors import UnsupportedError, UsageError
+from musasim.ops.graph import Graph, Input, Node, refuse_missing
+from musasim.ops.limits import DEEPEST_NESTING, MOST_NODES
+from musasim.ops.readers.external import read_model_file
+from musasim.ops.readers.onnx_extras import BY_DEFINITION
+from musasim.ops.readers.onnx_table import NEWEST_OPSET, OLDEST_OPSET, find
+from musasim.ops.readers.onnx_tensors import (
+    CODES,
+    DTYPES,
+    WIDENED,
+    read_sparse_tensor,
+    read_tensor,
+    type_name,
+)
+from musasim.ops.registry import REGISTERED
+from musasim.ops.values import Value
+
+_TYPE_ATTRIBUTES = {"Cast": "to", "QuantizeLinear": "output_dtype"}
+
+
+def read_onnx_file(path: Path) -> Graph:
+    model = ModelProto()
+    try:
+        model.ParseFromString(read_model_file(path))
+    except DecodeError:
+        raise UsageError(f"{path} is not an ONNX model, or is cut short or damaged") from None
+    return read_onnx(model, path)
+
+
+def read_onnx(model: ModelProto, path: Path | None = None) -> Graph:
+    label = path or "the model"
+    opsets = _opsets(model.opset_import)
+    if not model.graph.output or not opsets:
+        lacking = "opset" if model.graph.output else "outputs"
+        raise UsageError(f"{label} is not an ONNX model, or is cut short: it has no {lacking}")
+    functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
+    source = _Source(path, functions)
+    if not 1 <= opsets.get("", 1) <= NEWEST_OPSET:
+        raise UnsupportedError(
+            f"{label} has opset {opsets['']}, and musasim reads {OLDEST_OPSET} to {NEWEST_OPSET}; "
+            "convert it with onnx.version_converter"
+        )
+    scope = _Scope(source, opsets)
+    inputs = [entry for info in model.graph.input if (entry := scope.input(info))]
+    nodes, weights = scope.nodes(model.graph.node), scope.weights(model.graph)
+    refuse_missing(label, source.missing)
+    return Graph(inputs, [info.name for info in model.graph.output], nodes, weights)
+
+
+@dataclass
+class _Source:
+    """What all the scopes of one model share."""
+
+    path: Path | None
+    functions: Mapping[tuple[str, str, str], FunctionProto]
+    missing: set[str] = field(default_factory=set)
+    node_count: int = 0
+
+
+@dataclass(frozen=True)
+class _Scope:
+    source: _Source
+    opsets: Mapping[str, int]
+    arguments: Mapping[str, AttributeProto] = field(default_factory=dict)
+    """The attributes of the function call that this scope is the body of."""
+    depth: int = 0
+
+    def input(self, info: onnx.ValueInfoProto) -> Input | None:
+        kind, tensor = info.type.WhichOneof("value"), info.type.tensor_type
+        if kind != "tensor_type":
+            self.source.missing.add(f"inputs of {kind or 'no type'}".replace("_", " "))
+            return None
+        if not self._has_type(tensor.elem_type):
+            return None
+        shape = tuple(
+            dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else _open(dim)
+            for dim in tensor.shape.dim
+        )
+        return Input(
+            str(info.name), DTYPES[tensor.elem_type], shape if tensor.HasField("shape") else None
+        )
+
+    def weights(self, graph: GraphProto) -> dict[str, Value]:
+        # Only dequantising gives the same result from a four-bit weight that is held in a byte.
+        other_uses = {
+            n for node in graph.node if node.op_type != "DequantizeLinear" for n in node.input
+        }
+        weights = {
+            tensor.name: read_tensor(tensor, self.source.path)
+            for tensor in graph.initializer
+            if (tensor.data_type in WIDENED and tensor.name not in other_uses)
+            or self._has_type(tensor.data_type)
+        }
+        for sparse in graph.sparse_initializer:
+            weights[sparse.values.name] = read_sparse_tensor(sparse, self.source.path)
+        return weights
+
+    def nodes(self, protos: Sequence[NodeProto]) -> list[Node]:
+        self.source.node_count += len(protos)
+        if self.source.node_count > MOST_NODES:
+            raise UsageError(f"the model has more nodes than the limit of {MOST_NODES}")
+        if self.depth > DEEPEST_NESTING:
+            raise UsageError(
+                f"the model's functions form a cycle, or nest past the limit of {DEEPEST_NESTING}"
+            )
+        return [self._node(self._with_arguments(proto)) for proto in protos]
+
+    def _node(self, proto: NodeProto) -> Node:
+        domain, kind = _domain(proto.domain), str(proto.op_type)
+        full_name = f"{domain}.{kind}" if domain else kind
+        name = str(proto.name or next(iter(proto.output), ""))
+        node = partial(Node, kind, name, inputs=list(proto.input), outputs=list(proto.output))
+        if full_name in REGISTERED:
+            return node(REGISTERED[full_name], attributes=self._attributes(proto))
+        if body := self.source.functions.get((domain, kind, proto.overload)):
+            return node(self._function(body, proto))
+        opset = self.opsets.get(domain, 0)
+        if not domain and _has_changed_since(kind, opset):
+            self.source.missing.add(
+                f"{kind} of opset {opset} (convert it to {OLDEST_OPSET} or later)"
+            )
+            return node(_never_called)
+        if function := find(full_name, opset):
+            _check(proto, name, opset)
+            attributes = self._attributes(proto)
+            if _counts_outputs(function):
+                attributes["outputs"] = [bool(name) for name in proto.output]
+            return node(function, attributes=attributes)
+        if full_name == "If":
+            _check(proto, name, opset)
+            function, captured = self._branches(proto)
+            return node(function, inputs=[*proto.input, *captured])
+        if full_name in BY_DEFINITION and onnx.defs.has(kind, opset):
+            _check(proto, name, opset)
+            return node(partial(self._by_definition, proto, name))
+        self.source.missing.add(full_name)
+        # Whatever else its subgraphs lack belongs in the same list.
+        for attribute in proto.attribute:
+            replace(self, depth=self.depth + 1).nodes(attribute.g.node)
+        return node(_never_called)
+
+    def _with_arguments(self, proto: NodeProto) -> NodeProto:
+        if not any(attribute.ref_attr_name for attribute in proto.attribute):
+            return proto
+        bound = NodeProto()
+        bound.CopyFrom(proto)
+        del bound.attribute[:]
+        for attribute in proto.attribute:
+            given = self.arguments.get(attribute.ref_attr_name)
+            if given is not None or not attribute.ref_attr_name:
+                bound.attribute.append(given or attribute)
+                bound.attribute[-1].name = attribute.name
+        return bound
+
+    def _attributes(self, proto: NodeProto) -> dict[str, Any]:
+        values = {str(entry.name): self._attribute(entry) for entry in proto.attribute}
+        if code := values.get(_TYPE_ATTRIBUTES.get(proto.op_type, "")):
+            self._has_type(code)
+        return values
+
+    def _attribute(self, attribute: AttributeProto) -> Any:
+        match attribute.type:
+            case AttributeProto.INT:
+                return attribute.i
+            case AttributeProto.FLOAT:
+                return attribute.f
+            case AttributeProto.STRING:
+                return attribute.s.decode(errors="replace")
+            case AttributeProto.INTS:
+                return tuple(attribute.ints)
+            case AttributeProto.FLOATS:
+                return tuple(attribute.floats)
+            case AttributeProto.STRINGS:
+                return tuple(text.decode(errors="replace") for text in attribute.strings)
+            case AttributeProto.TENSOR if self._has_type(attribute.t.data_type):
+                return read_tensor(attribute.t, self.source.path)
+            case AttributeProto.SPARSE_TENSOR:
+                return read_sparse_tensor(attribute.sparse_tensor, self.source.path)
+        return None
+
+    def _has_type(self, code: int) -> bool:
+        if code not in DTYPES:
+            self.source.missing.add(type_name(code))
+        return code in DTYPES
+
+    def _function(
+        self, body: FunctionProto, call: NodeProto, defaults: Iterable[AttributeProto] = ()
+    ) -> _Call:
+        arguments = {a.name: a for a in (*defaults, *body.attribute_proto, *call.attribute)}
+        opsets = {**self.opsets, **_opsets(body.opset_import)}
+        nodes = _Scope(self.source, opsets, arguments, self.depth + 1).nodes(body.node)
+        wanted = [name for name, used in zip(body.output, call.output, strict=False) if used]
+        graph = Graph((), wanted, nodes, {}, outer=body.input)
+        return _Call(graph, list(body.input), [bool(name) for name in call.output])
+
+    def _by_definition(self, call: NodeProto, name: str, *inputs: Value | None) -> list[Value]:
+        """Run the graph by which ONNX defines an operator. It may depend on the inputs' types."""
+        schema: Any = onnx.defs.get_schema(call.op_type, self.opsets[""])
+        if schema.has_context_dependent_function:
+            types = [_type_proto(value).SerializeToString() for value in inputs]
+            text = schema.get_context_dependent_function_with_opset_version(
+                max(schema.context_dependent_function_opset_versions),
+                call.SerializeToString(),
+                types,
+            )
+        else:
+            text = schema.get_function_with_opset_version(max(schema.function_opset_versions))
+        if not text:
+            raise UnsupportedError("ONNX gives no definition for these inputs and attributes")
+        defaults = [a.default_value for a in schema.attributes.values() if a.default_value.name]
+        scope = _Scope(_Source(None, {}), self.opsets)
+        function = scope._function(FunctionProto.FromString(text), call, defaults)
+        refuse_missing("its definition", scope.source.missing)
+        function.graph.nodes = [
+            replace(node, kind=call.op_type, name=name) for node in function.graph.nodes
+        ]
+        return function(*inputs)
+
+    def _branches(self, proto: NodeProto) -> tuple[Callable[..., list[Value]], list[str]]:
+        """An If, as a function of its condition and of the outer values that its branches read."""
+        inner = replace(self, depth=self.depth + 1)
+        branches: dict[bool, Graph] = {}
+        captured: dict[str, None] = {}
+        for attribute in proto.attribute:
+            nodes, weights = inner.nodes(attribute.g.node), inner.weights(attribute.g)
+            outputs = [info.name for info in attribute.g.output]
+            own = {*weights, *(name for node in nodes for name in node.outputs)}
+            read = [*outputs, *(name for node in nodes for name in node.inputs)]
+            outer = dict.fromkeys(name for name in read if name and name not in own)
+            branches[attribute.name == "then_branch"] = Graph((), outputs, nodes, weights, outer)
+            captured |= outer
+
+        def choose(condition: Value, *values: Value) -> list[Value]:
+            branch = branches[bool(condition.numpy().item())]
+            return branch.trace(dict(zip(captured, values, strict=True)))
+
+        return choose, list(captured)
+
+
+@dataclass(frozen=True)
+class _Call:
+    """A function's body, called with values."""
+
+    graph: Graph
+    parameters: Sequence[str]
+    outputs_used: Sequence[bool]
+
+    def __call__(self, *inputs: Value | None) -> list[Value]:
+        given: dict[str, Any] = dict.fromkeys(self.parameters)
+        given.update(zip(self.parameters, inputs, strict=False))
+        results = self.graph.trace(given)
+        if len(results) != sum(self.outputs_used):
+            raise UsageError("it has more outputs than the function that it calls")
+        remaining = iter(results)
+        return [next(remaining) if used else results[0] for used in self.outputs_used]
+
+
+def _never_called(*inputs: Value) -> Value:
+    raise AssertionError("a model with a missing operator is refused when it is read")
+
+
+def _has_changed_since(kind: str, opset: int) -> bool:
+    """Below the oldest opset that we read, only operators that are still the same are known."""
+    if opset >= OLDEST_OPSET or not onnx.defs.has(kind, OLDEST_OPSET):
+        return False
+    return onnx.defs.get_schema(kind, OLDEST_OPSET).since_version > opset
+
+
+def _check(proto: NodeProto, name: str, opset: int) -> None:
+    """Hold a node to its schema: the count of its inputs, and its attributes' names and types."""
+    if _domain(proto.domain) or not onnx.defs.has(proto.op_type, opset):
+        return
+    schema = onnx.defs.get_schema(proto.op_type, opset)
+    problems = [
+        f"has an attribute {entry.name!r} that opset {opset} does not give it, or of another type"
+        for entry in proto.attribute
+        if entry.name not in schema.attributes
+        or int(schema.attributes[entry.name].type) != entry.type  # type: ignore[call-overload]
+    ]
+    present = {entry.name for entry in proto.attribute}
+    problems += [
+        f"lacks its attribute {key!r}"
+        for key, entry in schema.attributes.items()
+        if entry.required and key not in present
+    ]
+    count = len(proto.input)
+    if not schema.min_input <= count <= schema.max_input or not all(
+        proto.input[: schema.min_input]
+    ):
+        expected = ", ".join(entry.name for entry in schema.inputs) or "none"
+        problems.append(f"has the inputs {list(proto.input)}, where opset {opset} has {expected}")
+    if problems:
+        raise UsageError(f"{proto.op_type} node {name!r} {problems[0]}")
+
+
+@cache
+def _counts_outputs(function: Callable[..., Any]) -> bool:
+    return "outputs" in inspect.signature(function).parameters
+
+
+def _type_proto(value: Value | None) -> onnx.TypeProto:
+    if value is None:
+        return onnx.TypeProto()
+    return onnx.helper.make_tensor_type_proto(CODES[value.dtype], value.shape)
+
+
+def _open(dim: onnx.TensorShapeProto.Dimension) -> str:
+    return str(dim.dim_param or "?")
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else str(name)
+
+
+def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in imports}

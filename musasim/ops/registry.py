@@ -1,0 +1,129 @@
+"""An operator is shape inference, then launches. Called on tensors it runs; on values, records."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from numpy.typing import ArrayLike, DTypeLike
+
+from musasim.interface.device import Device
+from musasim.interface.errors import UsageError, misuse
+from musasim.interface.stream import Stream
+from musasim.ops.context import EagerContext
+from musasim.ops.kernels.layout import View
+from musasim.ops.limits import check_shape
+from musasim.ops.tensor import Tensor
+from musasim.ops.values import Spec, Value, constant, record
+
+Operand: TypeAlias = Tensor | Value
+OperandLike: TypeAlias = Operand | ArrayLike
+Infer: TypeAlias = Callable[..., Spec | list[Spec]]
+Launch: TypeAlias = Callable[..., object]
+
+REGISTERED: dict[str, Operator] = {}
+"""Users' operators, by the name that a model calls them. They come before our own."""
+_contexts: dict[Stream, EagerContext] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    name: str
+    infer: Infer
+    """`infer(*inputs, **attributes)` gives the output's `(shape, dtype)`, or a list of them."""
+    launch: Launch
+    """`launch(context, *outputs, *inputs, **attributes)` launches the kernels."""
+    view: Callable[..., View | None] | None = None
+    """For one that only moves data: `view(input, **attributes)` is the output, without a copy."""
+    takes_view: Callable[[int, View], bool] | None = None
+    """Whether `launch` would take this view for that input, sparing the copy into a tensor."""
+    folds: bool = True
+    """Whether its kernels' twins may be run on constants when a model is planned."""
+
+    def __call__(self, *inputs: OperandLike | None, **attributes: Any) -> Any:
+        results = self.results(*inputs, **attributes)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def result(self, *inputs: OperandLike | None, **attributes: Any) -> Operand:
+        return self.results(*inputs, **attributes)[0]
+
+    def results(self, *inputs: OperandLike | None, **attributes: Any) -> Sequence[Operand]:
+        operands: list[Any] = [None if given is None else as_operand(given) for given in inputs]
+        tensors = [given for given in operands if isinstance(given, Tensor)]
+        if not tensors:
+            return record(self, operands, attributes)
+        context = _context_of(tensors)
+        specs = [Value(*spec) for spec in self.specs(operands, attributes)]
+        operands = [
+            context.constant(given.numpy()) if isinstance(given, Value) else given
+            for given in operands
+        ]
+        view = self.view(View.of(operands[0]), **attributes) if self.view else None
+        if view is not None and (same_memory := as_tensor(view)) is not None:
+            return [same_memory]
+        outputs = [context.empty(spec.shape, spec.dtype) for spec in specs]
+        self.launch(context, *outputs, *operands, **attributes)
+        return outputs
+
+    def specs(self, inputs: Sequence[Operand | None], attributes: Mapping[str, Any]) -> list[Spec]:
+        inferred = self.infer(*inputs, **attributes)
+        return inferred if isinstance(inferred, list) else [inferred]
+
+
+def operator(name: str, infer: Infer) -> Callable[[Launch], Operator]:
+    """Make an operator of a function that launches kernels, and offer it to models as `name`.
+
+    A name outside ONNX's own domain starts with its domain, as in `com.example.Cube`.
+    """
+
+    def register(launch: Launch) -> Operator:
+        REGISTERED[name] = Operator(name, infer, launch, folds=False)
+        return REGISTERED[name]
+
+    return register
+
+
+def builtin(infer: Infer, **traits: Any) -> Callable[[Launch], Operator]:
+    """One of the operators that ours are composed of, named after its function."""
+    return lambda launch: Operator(launch.__name__.strip("_").lower(), infer, launch, **traits)
+
+
+def to_device(device: Device, values: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
+    """Copy an array to a GPU. Operators on it are queued on the device's default stream."""
+    array = constant(values, dtype)
+    check_shape(array.shape, array.dtype)
+    return _context_for(device.stream).constant(array.numpy())
+
+
+def as_operand(given: OperandLike) -> Operand:
+    return given if isinstance(given, Tensor | Value) else constant(given)
+
+
+def as_tensor(view: View) -> Tensor | None:
+    """The tensor that holds just a view's elements, in order and aligned for wide accesses."""
+    dense = 1
+    for extent, stride in zip(view.shape[::-1], view.strides[::-1], strict=True):
+        if extent > 1 and stride != dense:
+            return None
+        dense *= extent
+    if not dense or view.offset * view.dtype.itemsize % 16:
+        return None
+    return view.tensor.part(view.offset, view.shape)
+
+
+def _context_of(tensors: Sequence[Tensor]) -> EagerContext:
+    streams = {given.storage.stream for given in tensors}
+    if len(streams) > 1:
+        raise misuse("wrong device", "an operator's tensors must be on one device and stream")
+    if (stream := streams.pop()) is None:
+        raise UsageError("inside a launch function, call kernel functions and not operators")
+    return _context_for(stream)
+
+
+def _context_for(stream: Stream) -> EagerContext:
+    if stream not in _contexts:
+        for finished in [other for other in _contexts if other.closed]:
+            del _contexts[finished]
+        _contexts[stream] = EagerContext(stream.device, stream)
+    return _contexts[stream]
