@@ -39,7 +39,6 @@ def main(tool: str, argv: list[str]) -> int:
 
 
 def _run(settings: Settings, given: dict[str, Any]) -> None:
-    from musasim import launch
     from musasim.cli.common import BACKEND_LABELS, parse_overrides
     from musasim.perf.perftest.api import play_both_ends, simulated_options
     from musasim.perf.perftest.printer import Printer, check_limits
@@ -59,7 +58,10 @@ def _run(settings: Settings, given: dict[str, Any]) -> None:
         print(BACKEND_LABELS["simulated"], file=sys.stderr)
         rows = play_both_ends(settings, Printer(settings), simulation)
     else:
-        with launch.open() as rank:
+        from musasim.real.rank import RealRank
+
+        # Not `musasim.open`: under srun or mpirun each tool stands alone, and joins no job.
+        with RealRank() as rank:
             if rank.backend != "hardware":
                 print(BACKEND_LABELS[rank.backend], file=sys.stderr)
             rows = Session(rank, settings, Printer(settings)).run()

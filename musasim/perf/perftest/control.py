@@ -155,6 +155,8 @@ class Control:
     def _compare(self, settings: Settings, mine: dict[str, int], theirs: dict[str, int]) -> None:
         self._peer_gbits = theirs["report_fmt"] == 0
         free = set(_FREE) if self.peer_is_ours else set()
+        if settings.verb != "atomic":
+            free.add("atomicType")
         target, driver = (theirs, mine) if settings.drives else (mine, theirs)
         lenient = self.peer_is_ours and settings.one_sided and not settings.verify
         if lenient and driver["size"] <= target["size"]:

@@ -12,7 +12,6 @@ from musasim.perf.perftest.wire import Key
 
 BANNER = "\n".join(["", "*" * 36, "* Waiting for client to connect... *", "*" * 36])
 _VERBS = {"send": "Send", "write": "RDMA_Write", "read": "RDMA_Read", "atomic": "Atomic"}
-_POLL_BATCH = 16
 
 
 def switch(on: bool) -> str:
@@ -76,7 +75,7 @@ _HEADER = {
     "TX_depth": " TX depth        : {TX_depth}",
     "Post_List": " Post List       : {Post_List}",
     "RX_depth": " RX depth        : {RX_depth}",
-    "CQ_Moderation": f" CQ Moderation   : {{CQ_Moderation}}\n CQE Poll Batch  : {_POLL_BATCH}",
+    "CQ_Moderation": " CQ Moderation   : {CQ_Moderation}\n CQE Poll Batch  : 16",
     "Mtu": " Mtu             : {Mtu}[B]",
     "Link_type": " Link type       : {Link_type}",
     "GID_index": " GID index       : {GID_index}",
@@ -90,7 +89,8 @@ _HEADER = {
 
 def header(settings: Settings, setup: Setup) -> list[str]:
     known = facts(settings, setup)
-    lines = [line.format_map(known) for key, line in _HEADER.items() if key in known]
+    template = "\n".join(line for key, line in _HEADER.items() if key in known)
+    lines = template.format_map(known).splitlines()
     if settings.tos is not None:
         lines[-1] += f" \tTOS    : {settings.tos}"
     if settings.cm_data and not settings.drives:

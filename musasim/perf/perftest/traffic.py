@@ -90,7 +90,8 @@ class Traffic:
             inline=shape.inline,
             timeout=self._timeout(shape),
             lane=self._lanes[0],
-            starts=self._settings.drives,
+            # Upstream's server starts a ping-pong of writes, and its client any other.
+            starts=self._settings.drives != (self._settings.verb == "write"),
         )
         with self._explaining(shape):
             return self._adapter.nic.ping_pong(pattern, ready=ready)

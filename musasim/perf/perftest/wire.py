@@ -150,7 +150,7 @@ def terms(settings: Settings) -> dict[str, int]:
         "connection_type": _TERMS["connection_type"].index(settings.transport),
         "verb": _TERMS["verb"].index(verb),
         "tst": int(not settings.latency),
-        "atomicType": ATOMIC_TYPES.index(settings.atomic_type),
+        "atomicType": ATOMIC_TYPES.index(settings.atomic_type) if verb == "ATOMIC" else 0,
         "test_type": int(not settings.counted),
         "report_fmt": int(not settings.gbits),
         "size": settings.size,
