@@ -1,6 +1,6 @@
 """Memory-bound operators against PyTorch on one NVIDIA GPU, both replaying captured graphs.
 
-    python benchmarks/operators.py [--compile] [--dtypes float16 float32]
+    python benchmarks/operators.py [--compile] [--dtypes float16 float32] [--shape 16384 4096]
 
 Every output is checked against PyTorch's in float32. The exit status is 1 if a target is missed.
 """
@@ -25,7 +25,7 @@ from musasim.ops.kernels.expr import apply, operand
 from musasim.ops.selftest import relative_errors
 from musasim.ops.tensor import Tensor
 
-ROWS, COLUMNS, K = 16384, 4096, 8
+K = 8
 # A graph goes round several sets of tensors, so that none is still in the cache at its next use.
 SETS, LAUNCHES, ROUNDS = 3, 12, 9
 LEAST_RATIO, LEAST_MEAN, LEAST_BANDWIDTH = 0.95, 1.4, 0.75
@@ -74,7 +74,7 @@ WORKS = [
     Work(
         "layer norm",
         ["x", "scale", "bias"],
-        lambda x, scale, bias: torch.nn.functional.layer_norm(x, [COLUMNS], scale, bias),
+        lambda x, scale, bias: torch.nn.functional.layer_norm(x, scale.shape, scale, bias),
         lambda *a: kernels.layer_norm(*a, 1, 1e-5),
     ),
     Work(
@@ -97,15 +97,15 @@ WORKS = [
 class Bench:
     """The same random inputs on both sides."""
 
-    def __init__(self, ctx: EagerContext, dtype: str) -> None:
+    def __init__(self, ctx: EagerContext, dtype: str, rows: int, columns: int) -> None:
         self.ctx = ctx
         torch.manual_seed(0)
-        shapes = {"x": (ROWS, COLUMNS), "scale": (COLUMNS,), "bias": (COLUMNS,)}
+        shapes = {"x": (rows, columns), "scale": (columns,), "bias": (columns,)}
         values = {
             name: torch.randn(shape, dtype=getattr(torch, dtype), device="cuda")
             for name, shape in shapes.items()
         }
-        values["rows"] = torch.randperm(ROWS, device="cuda")
+        values["rows"] = torch.randperm(rows, device="cuda")
         self.theirs = {name: [x.clone() for _ in range(SETS)] for name, x in values.items()}
         arrays = {name: x.cpu().numpy() for name, x in values.items()}
         self.ours = {name: [ctx.constant(x) for _ in range(SETS)] for name, x in arrays.items()}
@@ -137,9 +137,7 @@ class Bench:
             got[1] = np.take_along_axis(self.ours["x"][0].numpy(), got[1], 1)
             expected = [expected[0], expected[0]]
         for ours, theirs in zip(got, expected, strict=True):
-            differ = (
-                (torch.from_numpy(ours).cuda() != torch.from_numpy(theirs).cuda()).cpu().numpy()
-            )
+            differ = ours.view(f"u{ours.itemsize}") != theirs.view(f"u{ours.itemsize}")
             if differ.any() and relative_errors(ours[differ], theirs[differ]).max() > 1:
                 sys.exit(f"{work.name} gave wrong values")
 
@@ -190,7 +188,7 @@ class Bench:
         return replay
 
 
-def report(dtype: str, copy: Result, results: list[Result]) -> bool:
+def report(title: str, copy: Result, results: list[Result]) -> bool:
     """Print a table, and say whether the targets hold."""
     best = max(each.bandwidth(who) for each in (copy, *results) for who in each.seconds)
     ratios = [each.seconds["torch"] / each.seconds["ours"] for each in results]
@@ -201,7 +199,7 @@ def report(dtype: str, copy: Result, results: list[Result]) -> bool:
         times = f"{ours * 1e6:.1f}", f"{each.seconds['torch'] * 1e6:.1f}"
         against_compiled = f"{compiled / ours:.2f}" if compiled else None
         rows.append((each.work.name, *times, f"{ratio:.2f}", against_compiled, f"{share:.0%}"))
-    print(f"\n{dtype} {ROWS}x{COLUMNS}; the run's best bandwidth is {best / 1e9:.0f} GB/s")
+    print(f"\n{title}; the run's best bandwidth is {best / 1e9:.0f} GB/s")
     print_table(["work", ">ours µs", ">PyTorch µs", ">ratio", ">compile ratio", ">bandwidth"], rows)
     mean = statistics.geometric_mean(ratios)
     slowest = min(share for each, share in zip(results, shares, strict=True) if each.work.streams)
@@ -215,6 +213,7 @@ def main() -> int:
     parser.add_argument("--compile", action="store_true", help="time torch.compile too")
     types = ["float16", "float32"]
     parser.add_argument("--dtypes", nargs="+", default=types, choices=types)
+    parser.add_argument("--shape", nargs=2, type=int, default=[16384, 4096], metavar="N")
     arguments = parser.parse_args()
     met = []
     with musasim.open() as rank:
@@ -222,9 +221,11 @@ def main() -> int:
         print(f"{device}, PyTorch {torch.__version__}; a ratio is their time over ours")
         for dtype in arguments.dtypes:
             with EagerContext(device) as ctx:
-                bench = Bench(ctx, dtype)
+                bench = Bench(ctx, dtype, *arguments.shape)
                 results = [bench.measure(work, arguments.compile) for work in WORKS]
-                met.append(report(dtype, bench.measure(COPY, False), results))
+                met.append(
+                    report(f"{dtype} {arguments.shape}", bench.measure(COPY, False), results)
+                )
     return 0 if all(met) else 1
 
 

@@ -131,6 +131,7 @@ class _Checking(EagerContext):
         copies = {tensor.storage: _bytes(tensor.storage) for tensor in tensors}
         super().launch(kernel, *args, grid=grid, block=block, shared_bytes=shared_bytes)
         if self._twins:
+            self.stream.synchronize()
             pairs = list(zip(kernel.params, args, strict=True))
             with np.errstate(all="ignore"):
                 kernel.twin(*(_twin_argument(param, arg, copies) for param, arg in pairs))

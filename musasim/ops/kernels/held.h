@@ -42,11 +42,10 @@ template <class Read> struct Share {
         for (int h = 0; h < HELD; h++)
             if (place(h) < team.end) visit(held[h], place(h));
 #else
-#pragma unroll 4
-        for (Index i = place(0); i < team.end; i += team.lanes * PACK) {
-            Values values = read(team.start + i * team.stride);
-            visit(values, i);
-        }
+        for_each_load(
+            place(0), team.end, team.lanes * PACK,
+            [&](Index i) { return read(team.start + i * team.stride); },
+            [&](Values values, Index i) { visit(values, i); });
 #endif
     }
 };

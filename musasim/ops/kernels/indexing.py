@@ -159,7 +159,7 @@ def _inside(indices: Array, extent: int) -> Array:
         if not -extent <= index < extent:
             message = f"index {index} lies outside an axis of {extent} elements; mend the indices"
             raise CheckError(f"out of bounds: {message}", "out of bounds")
-    return indices.astype(INT64) % extent
+    return np.asarray(indices.astype(INT64) % extent)
 
 
 def _fetched(pieces: int, nbytes: int, available: int) -> int:

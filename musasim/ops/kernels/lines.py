@@ -22,6 +22,7 @@ from musasim.ops.kernels.source import DIVISOR, Definition, record, struct
 
 LINES = struct(count=INT64, length=INT64, span=INT64, inner=DIVISOR, parts=DIVISOR)
 LARGEST_TEAM = 1024
+IN_FLIGHT = 4
 # Neighbouring columns that a block takes at least, so that its reads are whole cache lines.
 COLUMNS_TOGETHER = 32
 # Lines are cut into parts until each processor has this many blocks...
@@ -42,6 +43,7 @@ class Style(NamedTuple):
         return {
             "Index": self.index_type,
             "Lines": LINES,
+            "IN_FLIGHT": IN_FLIGHT,
             "ROWS": self.rows,
             "THREADS": self.threads,
             "WARP_SIZE": self.warp_size,

@@ -22,8 +22,11 @@ extern "C" __global__ void pool(T* out, i64* indices, const T* x, const Window w
 #pragma unroll
         for (Wide& value : result.at) value = AVERAGE ? Wide(0) : Limits<Wide>::lowest();
         Index counted = 0, best = -1;
+#pragma unroll
         for (Index a = 0; a < TAPS_0; a++)
+#pragma unroll
             for (Index b = 0; b < TAPS_1; b++)
+#pragma unroll
                 for (Index c = 0; c < TAPS_2; c++) {
                     const Index d = start[0] + a * dilation[0], h = start[1] + b * dilation[1];
                     const Index w = start[2] + c * dilation[2];

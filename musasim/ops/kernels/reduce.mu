@@ -5,12 +5,6 @@
 constexpr int ACROSS = ROWS ? 1 : PACK, ALONG = ROWS ? PACK : 1;
 typedef Pack<Total, ACROSS> Totals;
 
-DEVICE void take(Totals& totals, const Pack<T, PACK>& pack) {
-#pragma unroll
-    for (int e = 0; e < PACK; e++)
-        totals.at[e % ACROSS] = join(totals.at[e % ACROSS], prepare(pack.at[e]));
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS)
 reduce(Result* out, const T* x, Total identity, Total terms, const Lines lines) {
     for_each_line<ACROSS>(lines, [&](const Team& team) {
@@ -18,18 +12,14 @@ reduce(Result* out, const T* x, Total identity, Total terms, const Lines lines) 
 #pragma unroll
         for (Total& total : totals.at) total = identity;
 
-        const Index step = team.lanes * ALONG;
-        Index i = team.begin + team.lane * ALONG;
-        for (; i + (UNROLL - 1) * step < team.end; i += UNROLL * step) {
-            Pack<T, PACK> packs[UNROLL];
+        for_each_load(
+            team.begin + team.lane * ALONG, team.end, team.lanes * ALONG,
+            [&](Index i) { return load_pack<PACK>(x + team.start + i * team.stride); },
+            [&](const Pack<T, PACK>& pack, Index) {
 #pragma unroll
-            for (int u = 0; u < UNROLL; u++)
-                packs[u] = load_pack<PACK>(x + team.start + (i + u * step) * team.stride);
-#pragma unroll
-            for (int u = 0; u < UNROLL; u++) take(totals, packs[u]);
-        }
-        for (; i < team.end; i += step)
-            take(totals, load_pack<PACK>(x + team.start + i * team.stride));
+                for (int e = 0; e < PACK; e++)
+                    totals.at[e % ACROSS] = join(totals.at[e % ACROSS], prepare(pack.at[e]));
+            });
 
         totals = join_lanes(team, totals, [](Totals a, const Totals& b) {
 #pragma unroll

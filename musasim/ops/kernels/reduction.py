@@ -53,7 +53,6 @@ KINDS = {
     "l2": ("square", "add"),
     "sum_square": ("square", "add"),
 }
-UNROLL = 4
 LOADS = 16
 RUN = 4
 
@@ -198,7 +197,6 @@ def _reduce_kernel(prepare: Expr, join: str, finish: Expr, pack: int, style: Sty
         Total=total,
         Result=finish.dtype,
         PACK=pack,
-        UNROLL=UNROLL,
         **style.definitions(),
     )
     params = [Out(finish.dtype), In(dtype), Scalar(total), Scalar(total), Scalar(LINES)]
@@ -228,7 +226,7 @@ def _scan_kernel(dtype: DType, style: Style) -> Kernel:
         operations = 4 * (x.nbytes // dtype.itemsize)
         return Cost(bytes=2 * x.nbytes, operations=operations, precision=precision_of(total))
 
-    text = source("scan.mu", T=dtype, Total=total, RUN=RUN, **style.definitions())
+    text = source("scan.mu", "", T=dtype, Total=total, RUN=RUN, **style.definitions())
     params = [Out(dtype), In(dtype), In(total), Scalar(BOOL), Scalar(BOOL), Scalar(LINES)]
     return Kernel("scan", params, text, twin, cost)
 

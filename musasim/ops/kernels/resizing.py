@@ -124,7 +124,8 @@ def _positions(
             start, end = map(float, region)
             if count == 1:
                 return i + (start + end) / 2 * (length - 1)
-            return start * (length - 1) + i * (end - start) * (length - 1) / (count - 1)
+            offsets: Array = i * (end - start) * (length - 1) / (count - 1)
+            return start * (length - 1) + offsets
         case "pytorch_half_pixel" if count == 1:
             return i
         case "half_pixel_symmetric":

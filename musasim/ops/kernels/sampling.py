@@ -129,7 +129,8 @@ def _kernel(dtype: DType, coordinate: DType, axes: int, taps: int, index: DType)
         total: Any = 0
         for combination in itertools.product(*by_axis):
             places, weights = zip(*combination, strict=True)
-            values = np.take_along_axis(images, np.ravel_multi_index(places, extents, "clip"), 2)
+            flat: Any = np.ravel_multi_index(places, extents, "clip")
+            values = np.take_along_axis(images, flat, 2)
             if taps > 1:
                 values = convert(values, wide) * math.prod(weights)
             values = np.where(np.min(places, 0) >= 0, values, np.zeros((), values.dtype))

@@ -25,15 +25,15 @@ select_best(T* values, Position* places, const T* x, i32 k, const Lines lines) {
 
         // Places only rise here, so keys alone decide. The worst key goes to the first element.
         Candidate mine = own < team.end ? Candidate{0, own} : nobody;
-#pragma unroll 4
-        for (Index i = own; i < team.end; i += step) {
-            const Pack<T, PACK> pack = load_pack<PACK>(line + i * team.stride);
+        for_each_load(
+            own, team.end, step, [&](Index i) { return load_pack<PACK>(line + i * team.stride); },
+            [&](const Pack<T, PACK>& pack, Index i) {
 #pragma unroll
-            for (int e = 0; e < PACK; e++) {
-                const Key key = key_of(pack.at[e]);
-                if (LAST ? key >= mine.key : key > mine.key) mine = {key, i + e};
-            }
-        }
+                for (int e = 0; e < PACK; e++) {
+                    const Key key = key_of(pack.at[e]);
+                    if (LAST ? key >= mine.key : key > mine.key) mine = {key, i + e};
+                }
+            });
 
         const Index first_out = (team.number - team.inner) * k + team.inner;
         for (int rank = 0;;) {
