@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import re
 import struct
 import zlib
@@ -19,27 +20,14 @@ _HEADER = struct.Struct("=8sIIQII")
 
 # Kernels are always built in this one way, whatever -O says: it compiles quickly, and every
 # access to memory calls device/support.cpp first.
-_DEVICE_FLAGS = [
-    "-O1",
-    "-g1",
-    "-fPIC",
-    "-fvisibility=hidden",
-    "-ffunction-sections",
-    "-fdata-sections",
-    "-fsigned-char",
-    "-fno-strict-aliasing",
-    "-fwrapv",
-    "-fno-math-errno",
-    "-fno-threadsafe-statics",
-    "-U_FORTIFY_SOURCE",
-    "-fstack-protector-strong",
-    "-fsanitize=kernel-address,alignment",
-    "-fno-sanitize-recover=alignment",
-    "--param=asan-instrumentation-with-call-threshold=0",
-    "--param=asan-stack=0",
-    "--param=asan-globals=0",
-    "-fno-sanitize-address-use-after-scope",
-]
+_DEVICE_FLAGS = (
+    *("-O1", "-g1", "-fPIC", "-fvisibility=hidden", "-ffunction-sections", "-fdata-sections"),
+    *("-fsigned-char", "-fno-strict-aliasing", "-fwrapv", "-fno-math-errno"),
+    *("-fno-threadsafe-statics", "-U_FORTIFY_SOURCE", "-fstack-protector-strong"),
+    *("-fsanitize=kernel-address,alignment", "-fno-sanitize-recover=alignment"),
+    *("--param=asan-instrumentation-with-call-threshold=0", "--param=asan-stack=0"),
+    *("--param=asan-globals=0", "-fno-sanitize-address-use-after-scope"),
+)
 _WRAPPED = ("memcpy", "memmove", "memset", "malloc", "free", "__assert_fail", "__stack_chk_fail")
 # With nothing exported, linking keeps the kernels and what they use, and drops the host code.
 EXPORT_NOTHING = "{ local: *; };\n"
@@ -71,18 +59,34 @@ def preprocess(toolkit: Toolkit, options: Options, source: Path, architecture: s
     return run(toolkit.compiler, "-E", *first, *flags, "-x", "c++", source, show_warnings=False)
 
 
+def _is_self_contained(options: Options, content: str) -> bool:
+    """Whether the file's own text decides the result, so that the cache needs no preprocessor."""
+    if any(flag not in ("-D", "-U") for flag in options.preprocessor[::2]):
+        return False
+    if "CPATH" in os.environ or "CPLUS_INCLUDE_PATH" in os.environ:
+        return False
+    if re.search(r"__(FILE|DATE|TIME|TIMESTAMP)__|__has_include", content):
+        return False
+    # Angle brackets then name a header of ours or of the system's, or one that is never reached.
+    return all(name.startswith("<") for name in re.findall(r"#\s*include\w*\s*(\S+)", content))
+
+
 def build_library(
     toolkit: Toolkit, options: Options, source: Path, architecture: str, scratch: Path
 ) -> bytes:
     """The source's kernels as a shared library, from the cache if it has them."""
-    text = preprocess(toolkit, options, source, architecture)
-    # Generated source lies in a new temporary folder each time, and is still the same source.
-    anywhere = text.replace(f' "{source}"', f' "{source.name}"').replace(f'"{Path.cwd()}//"', '""')
-    digest = hashlib.sha256(encode(f"{architecture} {options.standard} {anywhere}")).hexdigest()
-    cached = toolkit.home / "kernels" / digest
+    text = None
+    content = source.read_text(errors="surrogateescape")
+    if not _is_self_contained(options, content):
+        text = preprocess(toolkit, options, source, architecture)
+        content = text.replace(f' "{source}"', ' ""').replace(f'"{Path.cwd()}//"', '""')
+    # Not the folder: generated source lies in a new one each time, and is still the same source.
+    key = (architecture, options.standard, options.preprocessor, source.name, content)
+    cached = toolkit.home / "kernels" / hashlib.sha256(encode(repr(key))).hexdigest()
     with suppress(OSError):
         return cached.read_bytes()
 
+    text = text or preprocess(toolkit, options, source, architecture)
     rewritten = scratch / f"{architecture}.ii"
     rewritten.write_bytes(encode(Rewriter(text, for_device=True).rewrite()))
     compiled, library = rewritten.with_suffix(".o"), rewritten.with_suffix(".so")

@@ -18,7 +18,8 @@ _PREPROCESSOR = ("-I", "-D", "-U", "-include", "-isystem", "-iquote", "-idirafte
 _DEPENDENCY_VALUES = ("-MF", "-MT", "-MQ")
 _LINKER_VALUES = ("-L", "-l", "-Xlinker", "-u", "-T", "-z", "-rpath")
 _ARCHITECTURE = re.compile(r"(?:--offload-arch|--cuda-gpu-arch|--musa-gpu-arch|-?-arch)=(.*)")
-_OLD_STANDARD = re.compile(r"--?std=(c|gnu)\+\+(98|03|0x|11|1y|14)")
+# Our headers need C++17, and are precompiled for it.
+_OLD_STANDARD = re.compile(r"--?std=(c|gnu)\+\+(98|03|0x|11|1y|14|1z|17)")
 # These choose among things that the stand-in does in one way only.
 _WITHOUT_EFFECT = re.compile(
     r"-mtgpu|--(cuda|musa)-path=.*|--?use[_-]fast[_-]math|-f(no-)?(cuda|musa|gpu)-(?!rdc).*"

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from contextlib import suppress
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 from .tokens import (
     OPAQUE,
@@ -107,7 +107,7 @@ class Rewriter:
 
     def _kernel_record(self, head: list[Token], parameters: Token) -> str:
         bounds = "()"
-        for token, following in zip(head, head[1:], strict=False):
+        for token, following in pairwise(head):
             if token.text == "__launch_bounds__":
                 bounds = one_line(self._source, following)
         return (

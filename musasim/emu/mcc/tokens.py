@@ -18,53 +18,9 @@ _TOKEN = re.compile(OPAQUE + r"|\w+|::|->|\.\.\.|[<>=!]=|<<|\S", re.MULTILINE)
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 
 # Words that take an argument in parentheses without being a declarator.
-ATTRIBUTES = frozenset(
-    [
-        "__attribute__",
-        "__launch_bounds__",
-        "alignas",
-        "decltype",
-        "__typeof__",
-        "typeof",
-        "noexcept",
-        "throw",
-        "requires",
-        "explicit",
-    ]
-)
-QUALIFIERS = frozenset(
-    [
-        "const",
-        "volatile",
-        "__restrict__",
-        "__restrict",
-        "struct",
-        "class",
-        "union",
-        "enum",
-        "typename",
-        "register",
-    ]
-)
-BUILT_IN_TYPES = frozenset(
-    [
-        "void",
-        "bool",
-        "char",
-        "short",
-        "int",
-        "long",
-        "float",
-        "double",
-        "signed",
-        "unsigned",
-        "wchar_t",
-        "char16_t",
-        "char32_t",
-        "__int128",
-        "auto",
-    ]
-)
+ATTRIBUTES = {"__attribute__", "__launch_bounds__", "alignas", "decltype", "__typeof__", "noexcept"}
+QUALIFIERS = {"const", "volatile", "__restrict__", "__restrict", "struct", "enum", "typename"}
+BUILT_IN_TYPES = {"void", "bool", "char", "short", "int", "long", "float", "double", "unsigned"}
 
 
 class Unbalanced(Exception):
