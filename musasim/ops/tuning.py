@@ -19,7 +19,7 @@ from musasim.interface.device import Device, DeviceProperties
 from musasim.interface.errors import CompileError, OutOfMemoryError, UsageError
 from musasim.ops.context import Context
 from musasim.ops.kernels.source import FOLDER
-from musasim.ops.trials import Problem, Trials, describe, kernels_of
+from musasim.ops.trials import Problem, Trials, Tunable, describe, kernels_of
 
 FORMAT = 1
 LARGEST_FILE = 64 << 20
@@ -40,9 +40,7 @@ def choose(
 ) -> Candidate[Problem]:
     """The fastest candidate that is right. Where none can be timed, the first that compiles."""
     plain = next(candidate for candidate in candidates if candidate.plain)
-    # Constants are folded on the host, by a context that has no device.
-    device: Device | None = getattr(ctx, "device", None)
-    if device is None or problem.operations < SMALLEST_TUNED:
+    if (device := device_to_tune(ctx, problem)) is None:
         return plain
     if not device.times_are_real or os.environ.get("MUSASIM_TUNE") == "0":
         return next(c for c in candidates if c.plain or _compiles(device, problem, c))
@@ -57,6 +55,12 @@ def choose(
     best = min(candidates, key=lambda candidate: seconds[candidate.name])
     choices.remember(key, best.name)
     return best
+
+
+def device_to_tune(ctx: Context, problem: Tunable) -> Device | None:
+    """None if the problem is too small to matter, or is a constant being folded on the host."""
+    device: Device | None = getattr(ctx, "device", None)
+    return device if problem.operations >= SMALLEST_TUNED else None
 
 
 def measure(

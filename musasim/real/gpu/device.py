@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 
+from musasim.interface.blas import BlasKernel
 from musasim.interface.device import Device, DeviceProperties
 from musasim.interface.errors import MusasimError, UsageError
 from musasim.interface.kernel import Kernel
@@ -13,6 +14,7 @@ from musasim.interface.memory import DeviceAllocation, HostAllocation
 from musasim.interface.resource import Resource
 from musasim.interface.stream import Stream
 from musasim.real.gpu.abi import Attribute
+from musasim.real.gpu.blas import VendorBlas, open_blas
 from musasim.real.gpu.driver import Context, Driver
 from musasim.real.gpu.functions import Modules
 from musasim.real.gpu.library import shared_ffi
@@ -43,6 +45,10 @@ class DriverDevice(Device):
     def modules(self) -> Modules:
         return Modules(self.context, self.properties)
 
+    @cached_property
+    def blas(self) -> VendorBlas | None:
+        return open_blas(self.context)
+
     def free_memory(self) -> int:
         self._require_open()
         # A context takes memory on its GPU, so choosing among eight must not leave eight behind.
@@ -61,7 +67,7 @@ class DriverDevice(Device):
 
     def load(self, *kernels: Kernel) -> None:
         self._require_open()
-        self.modules.load(kernels)
+        self.modules.load(kernel for kernel in kernels if not isinstance(kernel, BlasKernel))
 
     def connect(self, peer: DriverDevice) -> None:
         """Open the direct path between two GPUs. Without one, the driver copies by way of RAM."""
@@ -118,6 +124,8 @@ class DriverDevice(Device):
         if self._in_use:
             with ExitStack() as stack:
                 stack.callback(self.context.let_go)
+                if blas := vars(self).get("blas"):
+                    stack.callback(blas.close)
                 self.modules.unload()
 
 

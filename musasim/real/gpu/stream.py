@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from musasim.interface.errors import UsageError, misuse
+from musasim.interface.blas import BlasKernel
+from musasim.interface.errors import UnsupportedError, UsageError, misuse
 from musasim.interface.memory import Allocation, Buffer, DeviceBuffer, HostBuffer
 from musasim.interface.stream import CopyEnd, Event, Graph, Launch, Stream
 from musasim.real.gpu import abi
@@ -164,7 +165,12 @@ class DriverStream(Stream):
         self._context.call(name, buffer.address, value, buffer.nbytes // width, self.handle)
 
     def _launch(self, launch: Launch) -> None:
-        self.device.modules[launch.kernel].launch(launch, self.handle)
+        if not isinstance(launch.kernel, BlasKernel):
+            self.device.modules[launch.kernel].launch(launch, self.handle)
+        elif self.device.blas:
+            self.device.blas.queue(launch.kernel.gemm, launch.args, self.handle)
+        else:
+            raise UnsupportedError(f"{self.device} has no BLAS; see Device.blas before using it")
         if self._captured is not None:
             self._captured.update(arg._allocation for arg in launch.args if isinstance(arg, Buffer))
 

@@ -6,10 +6,12 @@ from functools import partial
 
 from musasim.ops.context import Context
 from musasim.ops.kernels.matrix.depthwise import depthwise_convolution, is_depthwise, patches
+from musasim.ops.kernels.matrix.library import library_product, suits_library
 from musasim.ops.kernels.matrix.product import Product
 from musasim.ops.kernels.matrix.tiled import tiled_product
 from musasim.ops.kernels.matrix.tilings import Tiling, plain_tilings, unit_tilings
-from musasim.ops.tuning import Candidate, choose
+from musasim.ops.kernels.matrix.winograd import suits_winograd, winograd_convolution
+from musasim.ops.tuning import Candidate, choose, device_to_tune
 
 UNIT_TILINGS_TRIED = 6
 PLAIN_TILINGS_TRIED = 3
@@ -28,7 +30,14 @@ def candidates(ctx: Context, product: Product) -> list[Candidate[Product]]:
         ]
     units = unit_tilings(ctx.properties, product)[:UNIT_TILINGS_TRIED]
     plain = plain_tilings(ctx.properties, product)[: 1 if units else PLAIN_TILINGS_TRIED]
-    return [tiled(tiling) for tiling in (*units, *plain)]
+    found = [tiled(tiling) for tiling in (*units, *plain)]
+    if suits_winograd(product):
+        found.append(Candidate("winograd", partial(winograd_convolution, multiply=multiply)))
+    # Opening the library takes a while, so a small product does not ask for it.
+    device = device_to_tune(ctx, product)
+    if device and device.blas and suits_library(device.blas, product):
+        found.append(Candidate(device.blas.name, partial(library_product, blas=device.blas)))
+    return found
 
 
 def tiled(tiling: Tiling) -> Candidate[Product]:

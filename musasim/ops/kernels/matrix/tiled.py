@@ -103,7 +103,7 @@ def _image(product: Product) -> Fields:
         {
             "outputs": By(product.out.shape[2 + axis]),
             "taps": By(taps),
-            "step": By(window.steps[axis]) if window.transposed else window.steps[axis],
+            "step": By(window.steps[axis]),
             "inputs": a.shape[2 + axis],
             "dilation": window.dilations[axis],
             "pad": window.pads[axis],

@@ -34,7 +34,7 @@ DEVICE Part row_part(const Problem& problem, Index group, Index row) {
     UNROLL for (int i = SPATIAL - 1; i >= 0; --i) {
         const auto& axis = problem.a.axes[i];
         const Index output = split_off(row, axis.outputs);
-        part.at[i] = TRANSPOSED ? output + axis.pad : output * axis.step - axis.pad;
+        part.at[i] = TRANSPOSED ? output + axis.pad : output * Index(axis.step.value) - axis.pad;
         if (!TRANSPOSED) part.offset += part.at[i] * axis.stride;
     }
     part.offset += row * problem.a.image_stride;

@@ -117,8 +117,7 @@ def fragment_for(properties: DeviceProperties, dtype: DType) -> Fragment | None:
         return (16, 16, 16) if capability(properties) >= (75 if dtype != BFLOAT16 else 80) else None
     if capability(properties) < 22:
         return None
-    side = 32 if properties.warp_size == 128 else 16
-    return side, side, 32 // dtype.itemsize
+    return (32, 32, 32 // dtype.itemsize) if properties.warp_size == 128 else (16, 16, 16)
 
 
 def has_async_copies(properties: DeviceProperties) -> bool:

@@ -1,0 +1,161 @@
+"""3x3 convolutions by Winograd's F(2x2, 3x3): 4 multiplications for every 9, and more traffic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from musasim.interface.kernel import Cost, In, Kernel, Out, Scalar
+from musasim.ops.context import Context
+from musasim.ops.dtypes import FLOAT16, FLOAT32, Array, DType, widen
+from musasim.ops.kernels.layout import THREADS, View, ceil_div, grid_for, index_type
+from musasim.ops.kernels.matrix.epilogue import Finish
+from musasim.ops.kernels.matrix.launching import Input, launch, output_run
+from musasim.ops.kernels.matrix.product import Product
+from musasim.ops.kernels.matrix.walk import (
+    By,
+    access,
+    bytes_of,
+    longest_run,
+    moved,
+    reader,
+    record,
+    walk,
+)
+from musasim.ops.kernels.source import source
+
+PLACES = 16
+LONGEST_RUN = 4
+# With fewer channels the transforms cost more than they save.
+FEWEST_CHANNELS = 32
+
+# The matrices of Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks".
+_IMAGES = np.array([[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]], FLOAT32) / 2
+_FILTERS = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]], FLOAT32) / 2
+_OUTPUTS = np.array([[1, 1, 1, 0], [0, 1, -1, -1]], FLOAT32) * 2
+
+
+def suits_winograd(product: Product) -> bool:
+    window = product.window
+    return (
+        window is not None
+        and not window.transposed
+        and (product.taps, window.steps, window.dilations) == ((3, 3), (1, 1), (1, 1))
+        and product.batches == 1
+        # bfloat16 has too few digits for the transforms' differences.
+        and product.a.dtype in (FLOAT16, FLOAT32)
+        and min(product.a.shape[-1], product.columns) >= FEWEST_CHANNELS
+        and product.a.size > 0
+    )
+
+
+def winograd_convolution(
+    ctx: Context, product: Product, multiply: Callable[[Context, Product], None]
+) -> None:
+    assert product.window is not None
+    _, images, height, width, columns = product.out.shape
+    patches = (ceil_div(height, 2), ceil_div(width, 2))
+    a = _transform(ctx, product.a.permute([1, 2, 3, 4]), patches, product.window.pads)
+    b = _transform(ctx, product.b.permute([4, 1, 2, 3]), (1, 1), (0, 0), filters=True)
+    count = images * patches[0] * patches[1]
+    sums = _planes(ctx, count, columns, FLOAT32, like=product.out)
+    as_they_are = Finish.of(None, sums.shape, FLOAT32, FLOAT32)
+    multiply(ctx, Product(a=a, b=moved(b, 1, 2), out=sums, finish=as_they_are))
+
+    run = min(output_run(product.out, product.finish), LONGEST_RUN)
+    read, finish = reader(sums), product.finish.twin(FLOAT32)
+
+    def compute(inputs: Sequence[Array | None], operands: Sequence[Array | None]) -> Array:
+        planes = read(inputs[0]).reshape(PLACES, -1)
+        quads = (np.kron(_OUTPUTS, _OUTPUTS) @ planes).reshape(2, 2, images, *patches, columns)
+        whole = quads.transpose(2, 3, 0, 4, 1, 5).reshape(1, images, 2 * patches[0], -1, columns)
+        return finish(whole[:, :, :height, :width], operands)
+
+    launch(
+        ctx,
+        "winograd_outputs",
+        "winograd_outputs.mu",
+        problem={
+            **_grid(sums, patches, run),
+            "height": height,
+            "width": width,
+            "sums": walk(sums.permute([1, 2])),
+        },
+        inputs=[Input(sums, FLOAT32)],
+        out=product.out,
+        finish=product.finish,
+        sums=FLOAT32,
+        compute=compute,
+        cost=Cost(
+            bytes=bytes_of(sums, product.out, *product.finish.operands),
+            operations=(6 + product.finish.expr.operations) * product.out.size,
+        ),
+        largest_index=sums.size,
+        grid=grid_for(ctx.properties, count * columns // run),
+        block=THREADS,
+        definitions={"RUN": run},
+    )
+
+
+def _transform(
+    ctx: Context, images: View, patches: tuple[int, int], pads: Sequence[int], filters: bool = False
+) -> View:
+    """[images, height, width, channels] as [16, images x patches, channels]."""
+    count, height, width, channels = images.shape
+    planes = _planes(ctx, count * patches[0] * patches[1], channels, images.dtype, like=images)
+    is_packed = access(images) == "PACKED"
+    run = longest_run(images, LONGEST_RUN) if is_packed else 1
+    index = index_type(planes.size, images.tensor.size)
+    edges = {"height": height, "width": width, "top": pads[0], "left": pads[1]}
+    walks = {"source": walk(images), "transformed": walk(planes.permute([1, 2]))}
+    problem = record({**_grid(planes, patches, run), **edges, **walks}, index)
+    read, write = reader(images), reader(planes)
+    matrix = _FILTERS if filters else _IMAGES
+
+    def twin(_: object, values: Array, out: Array) -> None:
+        # A row and a column of zeros stand for all that lies outside the image.
+        edged = np.pad(widen(read(values)), [(0, 0), (0, 1), (0, 1), (0, 0)])
+        places = []
+        for extent, patch_count, pad in zip((height, width), patches, pads, strict=True):
+            at = np.arange(matrix.shape[1])[:, None] + 2 * np.arange(patch_count) - pad
+            places.append(np.where((at >= 0) & (at < extent), at, extent))
+        taken = np.stack([edged[:, y[:, None], x] for y in places[0] for x in places[1]])
+        mixed = np.kron(matrix, matrix) @ taken.reshape(len(taken), -1)
+        write(out)[...] = mixed.reshape(PLACES, -1, channels)
+
+    kernel = Kernel(
+        "winograd_inputs",
+        [Scalar(problem.dtype), In(images.dtype), Out(images.dtype)],
+        source(
+            "matrix/winograd_inputs.mu",
+            Index=index,
+            Problem=problem.dtype,
+            T=images.dtype,
+            RUN=run,
+            FILTERS=filters,
+            ACCESS="PACKED" if is_packed else "STRIDED",
+        ),
+        twin,
+        Cost(bytes=bytes_of(images, planes), operations=4 * planes.size),
+    )
+    grid = grid_for(ctx.properties, planes.size // (PLACES * run))
+    ctx.launch(kernel, problem, images.tensor, planes.tensor, grid=grid, block=THREADS)
+    return planes
+
+
+def _planes(ctx: Context, patches: int, channels: int, dtype: DType, like: View) -> View:
+    """[16, patches, channels], with the channels innermost only if they are so in `like`."""
+    if access(like) == "PACKED":
+        return View.of(ctx.empty((PLACES, patches, channels), dtype))
+    return View.of(ctx.empty((PLACES, channels, patches), dtype)).permute([0, 2, 1])
+
+
+def _grid(planes: View, patches: tuple[int, int], run: int) -> dict[str, object]:
+    return {
+        "patches": By(planes.shape[1]),
+        "runs": By(planes.shape[2] // run),
+        "down": By(patches[0]),
+        "across": By(patches[1]),
+        "plane": planes.strides[0],
+    }

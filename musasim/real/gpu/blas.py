@@ -1,0 +1,162 @@
+"""muBLAS and cuBLAS, which differ in their prefix and in some enum values."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from musasim.interface.blas import Blas, Gemm
+from musasim.interface.errors import DeviceError, UnavailableError
+from musasim.interface.memory import DeviceBuffer
+from musasim.real.gpu.dialects import Dialect
+from musasim.real.gpu.driver import Context
+from musasim.real.gpu.library import Function, Library, shared_ffi
+
+_LARGEST_INT = 2**31 - 1
+_OPERAND = "dptr, int, int"
+_START = "handle, int, int, int, int, int, void*"
+# The first name that the library exports is used.
+_PROTOTYPES = {
+    ("Create_v2", "Create"): "handle*",
+    ("Destroy_v2", "Destroy"): "handle",
+    ("SetStream_v2", "SetStream"): "handle, handle",
+    ("SetWorkspace_v2",): "handle, dptr, size_t",
+    ("SetMathMode",): "handle, int",
+    ("GemmEx",): f"{_START}, {_OPERAND}, {_OPERAND}, void*, {_OPERAND}, int, int",
+    ("GemmStridedBatchedEx",): (
+        f"{_START}, {_OPERAND}, long long, {_OPERAND}, long long, void*, {_OPERAND}, long long, "
+        "int, int, int"
+    ),
+}
+_COMPUTE_FLOAT32 = 68
+_COMPUTE_FLOAT64 = 70
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Vendor:
+    name: str
+    operations: tuple[int, int]
+    """As it is, and transposed."""
+    default_algorithm: int
+    types: dict[str, int]
+    full_precision_mode: int | None = None
+    """The math mode that keeps partial sums in the type of the whole."""
+    unproven: frozenset[str] = frozenset()
+    """Functions that are left alone even if exported, since their arguments are not known."""
+
+
+_VENDORS = {
+    "mu": _Vendor(
+        name="muBLAS",
+        operations=(111, 112),
+        default_algorithm=0,
+        types={"float32": 0, "float16": 2},
+        unproven=frozenset({"SetWorkspace_v2", "SetMathMode", "GemmStridedBatchedEx"}),
+    ),
+    "cu": _Vendor(
+        name="cuBLAS",
+        operations=(0, 1),
+        default_algorithm=-1,
+        types={"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14},
+        full_precision_mode=16,
+    ),
+}
+
+
+class VendorBlas(Blas):
+    def __init__(self, context: Context) -> None:
+        dialect = context.driver.dialect
+        self._context = context
+        self._vendor = _VENDORS[dialect.prefix]
+        self.name = self._vendor.name
+        library = Library(_library_paths(dialect, context.driver.version[0]))
+        self._functions: dict[str, Function] = {}
+        for names, arguments in _PROTOTYPES.items():
+            proven = (name for name in names if name not in self._vendor.unproven)
+            found = (library.function(f"{dialect.prefix}blas{name}", arguments) for name in proven)
+            if function := next(filter(None, found), None):
+                self._functions[names[-1].removesuffix("_v2")] = function
+        if missing := {"Create", "Destroy", "SetStream", "GemmEx"} - set(self._functions):
+            raise UnavailableError(f"{library.path} lacks {', '.join(sorted(missing))}")
+        # With the caller's workspace the library allocates nothing, even within a capture.
+        self.workspace = 8 << 20 if "SetWorkspace" in self._functions else 0
+        handle = shared_ffi().new("handle*")
+        self._call("Create", handle)
+        self._handle: int = handle[0]
+        if "SetMathMode" in self._functions:
+            self._call("SetMathMode", self._handle, self._vendor.full_precision_mode)
+
+    def supports(self, gemm: Gemm) -> bool:
+        operands = gemm.a, gemm.b, gemm.out
+        counts = gemm.batches, gemm.rows, gemm.columns, gemm.depth
+        return (
+            all(matrices.dtype.name in self._vendor.types for matrices in operands)
+            and max(*counts, *(matrices.line_step for matrices in operands)) <= _LARGEST_INT
+            and (gemm.batches == 1 or "GemmStridedBatchedEx" in self._functions)
+        )
+
+    def queue(self, gemm: Gemm, buffers: Sequence[DeviceBuffer], stream: int) -> None:
+        a, b, out, workspace = buffers
+        # The library's matrices lie by columns. One that lies by rows is its own transpose there,
+        # so a result that lies by rows is made as b^T a^T.
+        sides = [(gemm.a, a), (gemm.b, b)] if gemm.out.by_columns else [(gemm.b, b), (gemm.a, a)]
+        extents = (gemm.rows, gemm.columns) if gemm.out.by_columns else (gemm.columns, gemm.rows)
+        operations = [
+            self._vendor.operations[matrices.by_columns != gemm.out.by_columns]
+            for matrices, _ in sides
+        ]
+        batched = gemm.batches > 1
+        first, second, result = (
+            (buffer.address, self._vendor.types[matrices.dtype.name], matrices.line_step)
+            + ((matrices.batch_step,) if batched else ())
+            for matrices, buffer in (*sides, (gemm.out, out))
+        )
+        is_double = gemm.a.dtype == np.float64
+        one, zero = (shared_ffi().new("double*" if is_double else "float*", x) for x in (1, 0))
+        self._call("SetStream", self._handle, stream)
+        if self.workspace:
+            self._call("SetWorkspace", self._handle, workspace.address, workspace.nbytes)
+        self._call(
+            "GemmStridedBatchedEx" if batched else "GemmEx",
+            *(self._handle, *operations, *extents, gemm.depth),
+            *(one, *first, *second, zero, *result),
+            *([gemm.batches] if batched else []),
+            _COMPUTE_FLOAT64 if is_double else _COMPUTE_FLOAT32,
+            self._vendor.default_algorithm,
+        )
+
+    def close(self) -> None:
+        with self._context.current():
+            self._functions["Destroy"](self._handle)
+
+    def _call(self, name: str, *args: object) -> None:
+        with self._context.current():
+            if status := self._functions[name](*args):
+                raise DeviceError(f"{self.name} refused {name}, with status {status}", status)
+
+
+def open_blas(context: Context) -> VendorBlas | None:
+    try:
+        return VendorBlas(context)
+    except (UnavailableError, DeviceError):
+        return None
+
+
+def _library_paths(dialect: Dialect, driver_major: int) -> Iterator[str]:
+    """The user's choice alone; or else from pip's wheels, the toolkits and the loader's path."""
+    stem = f"lib{dialect.prefix}blas"
+    if chosen := os.getenv(f"MUSASIM_{stem.upper()}"):
+        yield chosen
+        return
+    versions = [driver_major, driver_major - 1] if dialect.prefix == "cu" else [1]
+    # Wheels come first, since PyTorch may have loaded their libraries already.
+    folders = [path for root in sys.path for path in sorted(Path(root, "nvidia").glob("cu*/lib"))]
+    folders += [toolkit / part for toolkit in dialect.toolkits() for part in ("lib64", "lib")]
+    for name in (f"{stem}.so.{version}" for version in versions):
+        yield from (str(folder / name) for folder in folders if (folder / name).is_file())
+        yield name
