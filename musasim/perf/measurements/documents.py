@@ -21,8 +21,12 @@ _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 _DECODER = json.JSONDecoder()
 # The keys of the rows that our perftest tools add to upstream's file, as its columns.
 _PERFTEST_KEYS = {
-    "bytes": "bytes",
-    "iterations": "iterations",
+    "bandwidth": "average",
+    "mpps": "rate",
+    "minimum": "t_min",
+    "maximum": "t_max",
+    "median": "t_typical",
+    "mean": "t_avg",
 }
 
 
@@ -83,7 +87,12 @@ def read_document(document: Document, file: str, facts: Facts) -> list[Row | Pro
     ]
     items = [(line, item) for line, item in document.items if isinstance(item, dict)]
     if isinstance(content.get("test_info"), dict):
-        results = [(line, _perftest_result(item)) for line, item in items]
+        # The halves of a bidirectional run, which --report-both adds, only repeat their sum.
+        results = [
+            (line, _perftest_result(item))
+            for line, item in items
+            if item.get("direction") not in ("local", "remote")
+        ]
         PerftestLog(file, found).take_document(content["test_info"], results)
     elif "rows" in content:
         found += [_our_row(content, item, file, line) for line, item in items]

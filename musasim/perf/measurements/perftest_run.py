@@ -39,6 +39,7 @@ _GPU_OPTION = re.compile(r"-use_(?:cuda|musa|rocm|neuron|hl|mlu|opencl)")
 _LATENCY_METRICS = {"t_typical": "lat_typical", "t_avg": "lat_avg", "p99": "lat_p99"}
 _BANDWIDTH_UNITS = ("Gb/s", "MiB/s")
 _DISAGREEMENT = 0.06
+_LAST_DIGIT = 0.01
 
 
 @dataclass
@@ -132,7 +133,7 @@ def _latency_rows(
         known |= {"min_us": low, "max_us": high}
         for metric, value in figures.items():
             # In a short run the 99th percentile is the largest sample, which t_max leaves out.
-            if value < low or (value > high and metric != "lat_p99"):
+            if value < low - _LAST_DIGIT or (value > high + _LAST_DIGIT and metric != "lat_p99"):
                 raise ValueError(
                     f"{metric} of {value:g} is impossible with t_min {low:g} and t_max {high:g}"
                 )

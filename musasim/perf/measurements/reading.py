@@ -31,7 +31,10 @@ LARGEST_FILE = 64 << 20
 MOST_FIGURES = 1_000_000
 STANDARD_INPUT = "-"
 
-_SIMULATED = re.compile(r"\b(?:SIMULATED|EMULATED)\b|musasim\b.{0,300} --sim[ =]|\bMUSASIM_SIM=\S")
+# Our label, our command line, or the process number that only a simulated GPU run prints.
+_SIMULATED = re.compile(
+    r"\b(?:SIMULATED|EMULATED)\b|musasim\b.{0,300} --sim[ =]|\bMUSASIM_SIM=\S|\[pid = 0,"
+)
 _RESULTS_INSIDE = re.compile(r"#bytes|algbw|test_info|\d \d+ +\d+\.\d\d +\d+\.\d\d")
 _PACKED = {
     "\x1f\u2039": "is compressed; unpack it, or pipe it in with `zcat FILE | musasim parse -`",

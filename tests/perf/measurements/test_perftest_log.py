@@ -1,5 +1,6 @@
 import pytest
 
+from musasim.cli.main import main
 from musasim.perf.measurements import independent, read
 from tests.perf.measurements.support import figures, line_of, parse, sample
 
@@ -170,8 +171,36 @@ def test_the_command_line_gives_the_duration():
 
 @pytest.mark.parametrize(
     "text",
-    ["SIMULATED: a model\n" + BW, BW + "EMULATED: x", "$ musasim ib_write_bw --sim x\n" + BW],
+    [
+        "SIMULATED: a model\n" + BW,
+        BW + "EMULATED: x",
+        BW.replace("pid = 7", "pid = 0"),
+        "$ musasim ib_write_bw --sim x\n" + BW,
+    ],
 )
 def test_simulated_output_stays_marked(text):
     assert all(row.simulated for row in parse(text).rows)
     assert not parse(BW).simulated
+
+
+@pytest.mark.parametrize(
+    ("command", "metric", "sizes"),
+    [
+        ("ib_write_bw -a -n 10", "bw_avg", 23),
+        ("ib_read_lat -n 10", "lat_typical", 1),
+        ("ib_send_bw -b --report-both -n 10", "bw_avg", 1),
+    ],
+)
+def test_our_own_text_and_json_agree(tmp_path, capsys, command, metric, sizes):
+    file = tmp_path / "out.json"
+    assert main([*command.split(), "--sim", "s5000", "--out_json", f"--out_json_file={file}"]) == 0
+    readings = parse("".join(capsys.readouterr())), read([file])
+    assert [(each.problems, each.simulated) for each in readings] == [([], True)] * 2
+    printed, saved = (
+        [row for row in each.rows if row.metric == metric and not row.echo] for each in readings
+    )
+    assert len(printed) == sizes
+    assert [row.si for row in printed] == pytest.approx([row.si for row in saved], rel=0.01)
+    assert {(row.tool, row.mtu, row.memory) for row in printed + saved} == {
+        (command.split()[0], printed[0].mtu, "host")
+    }
