@@ -17,6 +17,7 @@ PERFTEST_TOOLS = tuple(
 COMMANDS = {
     "link": "put perftest's eight command names in a folder, for existing scripts",
     "doctor": "say what this host has, what is wrong with it, and how to mend it",
+    "matrix": "measure every GPU and NIC pair, or every pair of hosts, and name the slow one",
     "parse": "read benchmark logs into measurement rows",
     "sweep": "run a command over a grid of what-ifs, and report on it",
     "infer": "run an ONNX or .mnn model, and time its operators",

@@ -1,0 +1,164 @@
+"""`musasim sweep`: a command at every point of a grid."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from musasim.cli.common import (
+    BACKEND_LABELS,
+    add_set_option,
+    command_parser,
+    parse_overrides,
+    print_json,
+    print_table,
+    progress,
+)
+from musasim.cli.main import COMMANDS, PERFTEST_TOOLS
+from musasim.interface.errors import UsageError, require_range
+
+if TYPE_CHECKING:
+    from musasim.perf.sweep.analysis import Results
+    from musasim.perf.sweep.plan import Plan
+    from musasim.perf.sweep.sweep import Engine, Sweep
+
+_MOST_SHOWN = 40
+_MOST_FAILURES_SHOWN = 5
+_PROGRESS_LINES = 10
+
+
+def main(argv: list[str]) -> int:
+    arguments = _parser().parse_args(argv)
+    from musasim.perf.sweep.plan import load_plan
+    from musasim.perf.sweep.sweep import Sweep, summary
+
+    sim = arguments.sim
+    if sim and os.path.isfile(sim):  # noqa: PTH113 - this one never raises
+        sim = str(Path(sim).resolve())
+    commands = [*PERFTEST_TOOLS, *(name for name in COMMANDS if name != "sweep")]
+    plan = load_plan(arguments.file, commands, sim, parse_overrides(arguments.set))
+    engine = _engine(arguments, plan)
+    folder = arguments.output or Path(f"{arguments.file.stem}-results")
+    sweep = Sweep(plan, folder, resume=not arguments.fresh)
+    results = _run(sweep, engine)
+    if arguments.json:
+        print_json(results.records, simulated=results.simulated, **summary(results))
+    else:
+        _print_results(results, folder)
+    _tell_failures(results)
+    return 1 if results.failures or results.metric_warning else 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = command_parser(
+        "sweep",
+        "Run a command at every point of a grid, and write CSV, JSON and an HTML report. "
+        "Running it again resumes.",
+    )
+    add = parser.add_argument
+    add("file", type=Path, metavar="FILE.toml")
+    add("-o", "--output", type=Path, metavar="FOLDER", help="by default, FILE-results")
+    add("-j", "--jobs", type=int, metavar="N", help="points at once: one a core, or on hardware 1")
+    add("--scheduler", metavar="ADDRESS", help="run on a Dask cluster, as in tcp://head:8786")
+    add("--fresh", action="store_true", help="run saved points again too")
+    add("--sim", metavar="PROFILE", help="in place of the file's `sim`")
+    add_set_option(parser)
+    return parser
+
+
+def _engine(arguments: argparse.Namespace, plan: Plan) -> Engine:
+    from musasim.perf.sweep.engines import run_locally, run_on_dask, usable_cores
+
+    if arguments.scheduler:
+        if arguments.jobs is not None:
+            raise UsageError(
+                "with --scheduler, the workers' threads set how many points run at once"
+            )
+        return partial(run_on_dask, address=arguments.scheduler, tell=_tell)
+    at_once = arguments.jobs
+    if at_once is None:
+        # Points that shared real hardware would measure each other.
+        at_once = usable_cores() if plan.has_profile else 1
+    require_range("--jobs", at_once, 1, 4096)
+    return partial(run_locally, at_once=at_once)
+
+
+def _run(sweep: Sweep, engine: Engine) -> Results:
+    saved, total = sweep.progress
+    if saved:
+        _tell(f"{saved} of {total} points were saved in {sweep.folder}; --fresh runs them again")
+    try:
+        with _ending_like_ctrl_c(), progress(sweep.plan.title) as bar:
+            bar(saved, total)
+            sweep.run(engine, bar if sys.stderr.isatty() else _log_progress)
+    except KeyboardInterrupt:
+        _tell(f"{sweep.progress[0]} of {total} points are saved; run the same command to resume")
+        raise
+    finally:
+        results = sweep.results()
+        if sweep.progress[0]:
+            sweep.write(results)
+    return results
+
+
+@contextmanager
+def _ending_like_ctrl_c() -> Iterator[None]:
+    """A batch system's SIGTERM, or a closed terminal, must end the running points too."""
+    signals = [s for s in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(s) == signal.SIG_DFL]
+    for each in signals:
+        signal.signal(each, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for each in signals:
+            signal.signal(each, signal.SIG_DFL)
+
+
+def _log_progress(done: int, total: int) -> None:
+    if done * _PROGRESS_LINES // total > (done - 1) * _PROGRESS_LINES // total:
+        _tell(f"{done} of {total} points")
+
+
+def _print_results(results: Results, folder: Path) -> None:
+    from musasim.perf.sweep.plots import name_of
+    from musasim.perf.sweep.report import PLOT_ADVICE, figure, headline
+
+    if results.simulated:
+        print(BACKEND_LABELS["simulated"])
+    if 0 < len(results.samples) <= _MOST_SHOWN:
+        names = results.setting_names
+        titles = [*(name_of(results, name) for name in names), f">{results.metric_title}"]
+        rows = [
+            [*(sample.settings[name] for name in names), figure(sample.value), sample.bottleneck]
+            for sample in results.samples
+        ]
+        print_table([*titles, "bottleneck" if results.bottlenecks else ""], rows)
+    if sentence := headline(results):
+        print(f"\n{sentence}")
+    print(f"Wrote report.html, results.csv and results.json in {folder}")
+    if find_spec("matplotlib") is None:
+        _tell(PLOT_ADVICE)
+
+
+def _tell_failures(results: Results) -> None:
+    from musasim.perf.sweep.report import described
+
+    failures = results.failures
+    for point, error in failures[:_MOST_FAILURES_SHOWN]:
+        _tell(f"failed at {described(point)}: {error}")
+    if failures:
+        _tell(f"{len(failures)} of {len(results.points)} points failed; running again retries them")
+    if results.metric_warning:
+        _tell(results.metric_warning)
+
+
+def _tell(message: str) -> None:
+    print(f"musasim: {message}", file=sys.stderr)
