@@ -23,7 +23,9 @@ from musasim.interface.kernel import Kernel, Param, Scalar
 from musasim.interface.stream import Extent
 from musasim.ops.context import Context, EagerContext
 from musasim.ops.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT8, Array
+from musasim.ops.kernels import cases
 from musasim.ops.kernels.case import Case
+from musasim.ops.kernels.matrix import cases as matrix_cases
 from musasim.ops.tensor import Storage, Tensor
 
 # The error allowed, as a share of the value plus the output's typical value. For the 16-bit
@@ -47,9 +49,7 @@ class Outcome:
 
 
 def all_cases() -> list[Case]:
-    from musasim.ops.kernels import cases
-
-    return [*cases.CASES]
+    return [*cases.CASES, *matrix_cases.CASES]
 
 
 def compile_cases(device: Device, cases: Sequence[Case]) -> None:

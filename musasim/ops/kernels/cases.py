@@ -105,7 +105,7 @@ def a_long_odd_array(ctx: Context, rng: Generator) -> None:
     resident = ctx.properties.processors * ctx.properties.threads_per_processor
     x = random(ctx, rng, [4 * resident + 1001], FLOAT64)
     kernels.elementwise(ctx, ctx.empty(x.shape, x.dtype), -operand(0, x.dtype), [x])
-    indices = ctx.constant(rng.integers(-500, 500, resident // 2 + 3))
+    indices = ctx.constant(rng.integers(-500, 500, resident // 4 + 3))
     table = random(ctx, rng, (500, 128), UINT8)
     kernels.gather(ctx, ctx.empty((indices.size, 128), UINT8), table, indices, 0)
 

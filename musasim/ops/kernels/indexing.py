@@ -30,12 +30,11 @@ from musasim.ops.kernels.layout import (
     padded,
     require_like,
     strided,
+    unroll_for,
 )
 from musasim.ops.kernels.source import DIVISOR, record, source, struct
 from musasim.ops.kernels.walk import COMMON_RANK, SECTOR, make_walk, walk_axes, walk_type
 from musasim.ops.tensor import Tensor
-
-UNROLL = 4
 
 
 def gather(ctx: Context, out: Tensor, x: Tensor, indices: Tensor, axis: int) -> None:
@@ -136,8 +135,7 @@ def _gather(
         return
     pack = pack_size([out, x], inner) if out.size >= SMALL else 1
     packs = out.size // pack
-    resident = ctx.properties.processors * ctx.properties.threads_per_processor
-    unroll = UNROLL if packs >= UNROLL * resident else 1
+    unroll = unroll_for(ctx.properties, packs, pack * x.dtype.itemsize)
     out, x = as_bits(out), as_bits(x)
     index = index_type(out.size, x.size, indices.size)
     kernel = _gather_kernel(x.dtype, indices.dtype, len(extents), pack, unroll, index)

@@ -16,6 +16,8 @@ from musasim.ops.tensor import Tensor
 
 THREADS = 256
 WIDEST_ACCESS = 16
+BYTES_IN_FLIGHT = 32
+MOST_LOADS_IN_FLIGHT = 8
 # Half of int32's range, so that an index may step a whole grid past its end.
 LARGEST_SHORT_INDEX = 2**30
 # Below this many elements a launch's fixed cost hides any tuning, so one plain variant serves all.
@@ -169,6 +171,13 @@ def pack_size(tensors: Sequence[Tensor | None], *extents: int) -> int:
     widest = WIDEST_ACCESS // max(tensor.dtype.itemsize for tensor in given)
     aligned = (tensor.alignment // tensor.dtype.itemsize for tensor in given)
     return math.gcd(widest, *aligned, *extents)
+
+
+def unroll_for(properties: DeviceProperties, packs: int, pack_bytes: int) -> int:
+    """The packs that a thread loads at once: enough to keep the memory busy, if the GPU is full."""
+    unroll = max(1, min(BYTES_IN_FLIGHT // pack_bytes, MOST_LOADS_IN_FLIGHT))
+    resident = properties.processors * properties.threads_per_processor
+    return unroll if packs >= unroll * resident else 1
 
 
 def grid_for(properties: DeviceProperties, count: int, per_block: int = THREADS) -> int:

@@ -11,6 +11,7 @@ from musasim.interface.kernel import Kernel
 from musasim.ops.context import Context
 from musasim.ops.dtypes import INT64, Array, DType
 from musasim.ops.kernels.layout import (
+    SMALL,
     THREADS,
     ceil_div,
     divisor,
@@ -22,6 +23,7 @@ from musasim.ops.kernels.source import DIVISOR, Definition, record, struct
 
 LINES = struct(count=INT64, length=INT64, span=INT64, inner=DIVISOR, parts=DIVISOR)
 LARGEST_TEAM = 1024
+# The loads that a lane has in flight; narrow ones take twice as many to keep the memory busy.
 IN_FLIGHT = 4
 # Neighbouring columns that a block takes at least, so that its reads are whole cache lines.
 COLUMNS_TOGETHER = 32
@@ -37,13 +39,14 @@ class Style(NamedTuple):
     rows: bool
     threads: int
     warp_size: int
+    in_flight: int
     index_type: DType
 
     def definitions(self) -> dict[str, Definition]:
         return {
             "Index": self.index_type,
             "Lines": LINES,
-            "IN_FLIGHT": IN_FLIGHT,
+            "IN_FLIGHT": self.in_flight,
             "ROWS": self.rows,
             "THREADS": self.threads,
             "WARP_SIZE": self.warp_size,
@@ -106,8 +109,10 @@ def share_out(
         inner=divisor(inner),
         parts=divisor(parts),
     )
+    size = outer * length * inner
+    in_flight = 1 if size < SMALL else IN_FLIGHT if pack > 2 else 2 * IN_FLIGHT
     return Teams(
-        Style(rows, threads, device.warp_size, index_type(outer * length * inner)),
+        Style(rows, threads, device.warp_size, in_flight, index_type(size)),
         lanes,
         parts,
         span,

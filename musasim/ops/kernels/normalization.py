@@ -136,7 +136,7 @@ def _plan(
     _, length, inner = sizes
     tuned = math.prod(sizes) >= SMALL
     pack = pack_size(tensors, length) if tuned and inner == 1 else 1
-    most_held = min(HELD_BYTES // (pack * compute_type(tensors[0].dtype).itemsize), 16)
+    most_held = HELD_BYTES // (pack * compute_type(tensors[0].dtype).itemsize)
     teams = share_out(ctx.properties, sizes, pack=pack, loads=most_held, most_lanes=LARGEST_TEAM)
     held = ceil_div(length, teams.lanes * pack)
     return _Passes(pack, held if tuned and held <= most_held else 0, teams.style), teams

@@ -23,13 +23,13 @@ from musasim.ops.kernels.layout import (
     index_type,
     merge_axes,
     pack_size,
+    unroll_for,
 )
 from musasim.ops.kernels.source import source
 from musasim.ops.kernels.walk import COMMON_RANK, bytes_moved, make_walk, walk_type, walk_views
 from musasim.ops.tensor import Tensor
 
 MOST_INPUTS = 16
-UNROLL = 2
 # An odd length this long is worth a second launch for its last few elements.
 LONG = 1 << 18
 # The twin works in pieces whose intermediate arrays stay in the CPU's cache.
@@ -64,8 +64,8 @@ def elementwise(
     rank = len(extents) if tuned else max(len(extents), COMMON_RANK)
     packs = _packs(views, extents[-1], strides) if tuned else (1,) * len(views)
     threads = out.size // packs[0]
-    resident = ctx.properties.processors * ctx.properties.threads_per_processor
-    unroll = UNROLL if threads >= UNROLL * resident else 1
+    widest = max(pack * view.dtype.itemsize for pack, view in zip(packs, views, strict=True))
+    unroll = unroll_for(ctx.properties, threads, widest)
     index = index_type(out.size, *(view.tensor.size for view in views))
     ctx.launch(
         _kernel(expr, dtypes, packs, rank, unroll, index),
