@@ -1,0 +1,109 @@
+"""The matrix's plain data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from musasim.interface.errors import UsageError, require_range
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The default size and QP count are those of the best published S5000 write result."""
+
+    size: int = 8192
+    qps: int = 16
+    seconds: float = 0.2
+    timeout: float = 10.0
+    tolerance: float = 0.15
+    """The share by which a cell may fall short."""
+    memory: Literal["auto", "gpu", "host"] = "auto"
+    nics: tuple[str, ...] = ()
+    gid_index: int | None = None
+    traffic_class: int = 0
+
+    def __post_init__(self) -> None:
+        require_range("--size", self.size, 1, 2**26)
+        require_range("--qps", self.qps, 1, 1024)
+        require_range("--tclass", self.traffic_class, 0, 255)
+        for name, seconds in (("--seconds", self.seconds), ("--timeout", self.timeout)):
+            if not 1e-3 <= seconds <= 3600:
+                raise UsageError(f"{name} must be from 0.001 to 3600, not {seconds}")
+        if not 0 < self.tolerance < 1:
+            percent = f"{100 * self.tolerance:g}"
+            raise UsageError(f"--tolerance is a percentage between 0 and 100, not {percent}")
+
+
+class End(NamedTuple):
+    """A NIC, and the memory behind it."""
+
+    rank: int
+    host: str
+    nic: str
+    gpu: int | None = None
+    route: str = ""
+    """The name of the Route between the GPU and the NIC."""
+    spare: str = ""
+    """The NIC's model, if it serves no GPU. Such NICs are compared with their like alone."""
+
+    def __str__(self) -> str:
+        return f"{self.host} {self.nic}" + ("" if self.gpu is None else f" GPU {self.gpu}")
+
+    def in_host_memory(self) -> End:
+        return self._replace(gpu=None, route="")
+
+
+class Kind(NamedTuple):
+    """Paths of one kind should run at one rate."""
+
+    sender_route: str
+    receiver_route: str
+    loopback: bool
+    spare: str
+
+
+class Path(NamedTuple):
+    sender: End
+    receiver: End
+    rail: str = ""
+    """Between hosts, the name of the rail: each host's NIC in the same position."""
+
+    @property
+    def loopback(self) -> bool:
+        return self.sender.in_host_memory() == self.receiver.in_host_memory()
+
+    @property
+    def kind(self) -> Kind:
+        spare = self.sender.spare or self.receiver.spare
+        return Kind(self.sender.route, self.receiver.route, self.loopback, spare)
+
+    def in_host_memory(self) -> Path:
+        return Path(self.sender.in_host_memory(), self.receiver.in_host_memory(), self.rail)
+
+
+class Reading(NamedTuple):
+    gbps: float = 0.0
+    limit: str | None = None
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Cell:
+    path: Path
+    reading: Reading
+    expected_gbps: float
+    modelled: bool
+    """Whether a model gave the expected rate. Otherwise the best cells of its kind did."""
+    slow: bool
+    """True of failed cells too."""
+    first_gbps: float | None = None
+    """The first reading, if that was slow and the path was measured again."""
+
+    @property
+    def share(self) -> float:
+        return self.reading.gbps / self.expected_gbps if self.expected_gbps else 0.0
+
+    @property
+    def status(self) -> str:
+        return "failed" if self.reading.error else "slow" if self.slow else "ok"
