@@ -2,14 +2,16 @@
 
 from setuptools import Extension, setup
 
+NATIVE = "musasim/real/native"
+
 setup(
     ext_modules=[
         # A plain C library, loaded through cffi. The simulator needs none, so without a compiler
         # the install goes on.
         Extension(
             "musasim.real.native._loop",
-            sources=["musasim/real/native/loop.c"],
-            depends=["musasim/real/native/loop.h", "musasim/real/verbs/abi.h"],
+            sources=[f"{NATIVE}/{name}.c" for name in ("loop", "stream", "ping_pong")],
+            depends=[f"{NATIVE}/loop.h", f"{NATIVE}/polling.h", "musasim/real/verbs/abi.h"],
             extra_compile_args=["-std=gnu11", "-O2", "-pthread"],
             extra_link_args=["-pthread"],
             py_limited_api=True,

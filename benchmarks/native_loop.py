@@ -1,6 +1,7 @@
 """The native loop against a plain C loop, on a provider that does nothing.
 
-Target: within 1.2 times. Each figure is the best of interleaved runs.
+Target: within 1.2 times. The two run in pairs, back to back, and the pair with the median ratio
+is shown: a busy neighbour slows both of a pair alike.
 """
 
 import ctypes
@@ -19,7 +20,7 @@ from musasim import Lane, Op, PingPongPattern, StreamPattern
 
 TARGET = 1.2
 MESSAGES = 200_000
-ROUNDS = 60
+ROUNDS = 101
 DEPTH = 128
 
 
@@ -58,11 +59,12 @@ def compare(folder):
         print(f"{'ns a message':28}{'ours':>8}{'plain C':>9}{'ratio':>8}")
         ratios = []
         for name, case in cases.items():
-            ours, theirs = np.min([case() for _ in range(ROUNDS)], axis=0) / MESSAGES * 1e9
+            pairs = sorted((case() for _ in range(ROUNDS)), key=lambda pair: pair[0] / pair[1])
+            ours, theirs = np.array(pairs[ROUNDS // 2]) / MESSAGES * 1e9
             ratios.append(ours / theirs)
             print(f"{name:28}{ours:8.2f}{theirs:9.2f}{ratios[-1]:8.2f}")
     print(f"target {TARGET}: {'met' if max(ratios) <= TARGET else 'MISSED'}")
-    return max(ratios) > TARGET
+    return int(max(ratios) > TARGET)
 
 
 def main():

@@ -113,7 +113,7 @@ def main():
                 f"{ratio:6.2f}{'' if met else '  MISSED'}",
                 flush=True,
             )
-    return missed
+    return int(missed)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ enum loop_failure { LOOP_FINE, LOOP_BAD_COMPLETION, LOOP_SEND_REFUSED, LOOP_RECE
                     LOOP_POLL_FAILED, LOOP_NO_THREAD };
 
 enum {
-    /* A wr_id holds a message's number in its low half, then its lane, then this bit. */
+    /* A wr_id holds a message's number, or its place in a chain; then its lane; then a bit. */
     LOOP_LANE_SHIFT = 32,
     LOOP_RECEIVE_SHIFT = 63,
     /* A histogram's bucket keeps this many bits of a gap, after its leading one. */
@@ -21,7 +21,7 @@ struct loop_lane {
     struct ibv_send_wr *requests; /* post_list of them, chained */
     uint64_t local, remote, offset;
     uint64_t posted, completed, limit;
-    uint32_t until_signal;
+    uint64_t group_end; /* the count of messages once the next signalled one is out */
 
     void *receive_queue; /* the queue pair, or its shared queue */
     int (*post_receive)(void *, struct ibv_recv_wr *, struct ibv_recv_wr **);
@@ -45,7 +45,7 @@ struct loop {
 
     /* Optional records, in cycles. */
     uint64_t *post_stamps, *completion_stamps, *completion_counts, *histogram;
-    uint64_t completions_stamped;
+    uint64_t completions_stamped, completion_room;
 
     /* Either thread reads these while the loop runs. */
     volatile int order;

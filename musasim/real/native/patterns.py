@@ -40,7 +40,7 @@ def _stream(run: Run, pattern: StreamPattern, ready: Ready, on_tick: OnTick | No
         run.post_receives(signals)
     if pattern.keeps_stamps:
         # A stream that is cut short signals one request more.
-        completions = lanes * (state.iterations // pattern.signal_every + 1)
+        completions = state.completion_room = lanes * (state.iterations // pattern.signal_every + 1)
         posts, state.post_stamps = _record(lanes * state.iterations // pattern.post_list)
         times, state.completion_stamps = _record(completions)
         counts, state.completion_counts = _record(completions)

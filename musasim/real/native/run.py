@@ -10,6 +10,7 @@ from typing import NamedTuple, cast
 
 from musasim.interface.errors import MusasimError, UsageError
 from musasim.interface.patterns import Lane, Pattern
+from musasim.interface.queues import Span
 from musasim.interface.resource import Resource
 from musasim.interface.verbs import (
     GRH_BYTES,
@@ -23,7 +24,7 @@ from musasim.interface.verbs import (
 from musasim.real.deadline import Deadline
 from musasim.real.native.library import CycleClock, native
 from musasim.real.verbs import causes
-from musasim.real.verbs.library import Pointer, ffi, refusal, verbs
+from musasim.real.verbs.library import Pointer, constants, ffi, refusal, verbs
 from musasim.real.verbs.queue_pair import VerbsQueuePair
 from musasim.real.verbs.queues import Receiver, completion_from, point_at
 
@@ -55,7 +56,7 @@ class Run(Resource):
                     f"an earlier pattern left requests in flight on {qp}; make another"
                 )
         self._states = ffi.new("struct loop_lane[]", len(lanes))
-        self._requests: list[Pointer] = []
+        self._chains: list[Pointer] = []
         self.stopped_at = 0
         """The cycle at which time or a tick ended the run, if one did."""
         self.state = state = ffi.new("struct loop *")
@@ -75,23 +76,31 @@ class Run(Resource):
         return "a queue pair or region of this pattern"
 
     def prepare_sends(self, post_list: int = 1, signal_every: int = 1) -> None:
-        pattern, state = self._pattern, self.state
+        state = self.state
         state.sends, state.post_list, state.signal_every = True, post_list, signal_every
-        state.moves_remote = pattern.op not in SENDS
-        operands = (int(pattern.op is Op.FETCH_ADD), 0)
-        for lane, qp, own in zip(self._lanes, self._qps, self._states, strict=True):
+        state.moves_remote = self._pattern.op not in SENDS
+        for index, (lane, own) in enumerate(zip(self._lanes, self._states, strict=True)):
             assert lane.local is not None
-            requests = ffi.new("struct ibv_send_wr[]", post_list)
-            pieces = ffi.new("struct ibv_sge[]", post_list)
-            self._requests += requests, pieces
-            local = lane.local[: pattern.size]
-            for index, request in enumerate(requests):
-                request.sg_list = pieces + index
-                request.next = requests + index + 1 if index + 1 < post_list else ffi.NULL
-                qp.describe(request, pattern.op, local, lane.remote, pattern.inline, operands)
-            own.qp, own.requests = qp.handle, requests
-            own.local, own.remote = local.address, lane.remote.address if lane.remote else 0
-            own.limit, own.until_signal = state.iterations, signal_every
+            own.qp, own.requests = self._qps[index].handle, self._chain(index, lane.local)
+            own.local, own.remote = lane.local.address, lane.remote.address if lane.remote else 0
+            own.limit, own.group_end = state.iterations, signal_every
+
+    def _chain(self, index: int, local: Span) -> Pointer:
+        """The requests that one post of a lane hands over."""
+        pattern, length = self._pattern, self.state.post_list
+        qp, remote, message = self._qps[index], self._lanes[index].remote, local[: pattern.size]
+        operands = (int(pattern.op is Op.FETCH_ADD), 0)
+        requests = ffi.new("struct ibv_send_wr[]", length)
+        pieces = ffi.new("struct ibv_sge[]", length)
+        self._chains += requests, pieces
+        for place, request in enumerate(requests):
+            request.wr_id = index << native().LOOP_LANE_SHIFT | place
+            request.sg_list = pieces + place
+            request.next = requests + place + 1 if place + 1 < length else ffi.NULL
+            qp.describe(request, pattern.op, message, remote, pattern.inline, operands)
+            if (place + 1) % self.state.signal_every:
+                request.send_flags &= ~constants.IBV_SEND_SIGNALED
+        return requests
 
     def post_receives(self, signals: int) -> None:
         """Fill the receive queues, leaving room for `signals` if the sends share their CQ."""
@@ -226,8 +235,17 @@ class Run(Resource):
             others = [other for cq in queues for other in cq.poll(cq.depth)]
             harmless = (Status.SUCCESS, Status.WR_FLUSH_ERR)
             completion = next((c for c in others if c.status not in harmless), completion)
-        received = bool(completion.wr_id >> native().LOOP_RECEIVE_SHIFT)
-        number = self.state.received if received else completion.wr_id % 2**32
-        completion = completion._replace(wr_id=number, op=self._pattern.op, received=received)
+        lane, place = divmod(completion.wr_id, 1 << native().LOOP_LANE_SHIFT)
+        received, lane = divmod(lane, 1 << native().LOOP_RECEIVE_SHIFT - native().LOOP_LANE_SHIFT)
+        if lane < len(self._lanes):
+            own, chain = self._states[lane], self.state.post_list
+            # The failed request is the first with this place among those not yet completed.
+            places = chain if self.state.signal_every <= chain else 2**32
+            sent = own.completed + (place - own.completed) % places
+            completion = completion._replace(
+                wr_id=own.receives_used if received else sent,
+                op=self._pattern.op,
+                received=bool(received),
+            )
         posted = sum(own.posted for own in self._states)
         return CompletionError(completion, posted, self.state.completed)

@@ -1,0 +1,141 @@
+/* The stream: fill every lane's window, poll, and go round again. */
+
+#include "polling.h"
+
+static const uint64_t ENDLESS = UINT64_MAX;
+
+/* Points a chain of requests at a lane's next slots. */
+SPECIALISED uint64_t aim(const struct loop *loop, const struct loop_lane *lane, uint32_t list,
+                         uint64_t offset)
+{
+    uint64_t local = lane->local, remote = lane->remote, stride = loop->stride, wrap = loop->wrap;
+    bool moves_remote = loop->moves_remote;
+    struct ibv_send_wr *request = lane->requests;
+    struct ibv_sge *piece = request->sg_list;
+    for (uint32_t i = 0; i < list; i++) {
+        piece[i].addr = local + offset;
+        if (moves_remote)
+            request[i].wr.rdma.remote_addr = remote + offset;
+        offset = next_offset(offset, stride, wrap);
+    }
+    return offset;
+}
+
+/* Posts a lane's chain until `end` messages are out. `numbered` gives each an id of its own. */
+SPECIALISED bool post_until(struct loop *loop, struct loop_lane *lane, uint64_t end, uint32_t list,
+                            bool numbered, bool moves, bool stamps)
+{
+    struct ibv_qp *qp = lane->qp;
+    struct ibv_send_wr *request = lane->requests, *refused;
+    __auto_type post_send = qp->context->ops.post_send;
+    uint64_t posted = lane->posted, tag = request->wr_id >> LOOP_LANE_SHIFT << LOOP_LANE_SHIFT;
+    for (; posted + list <= end; posted += list) {
+        if (numbered)
+            request->wr_id = tag | (uint32_t)posted;
+        if (moves)
+            lane->offset = aim(loop, lane, list, lane->offset);
+        if (stamps)
+            *loop->post_stamps++ = cycles();
+        int status = post_send(qp, request, &refused);
+        if (UNLIKELY(status)) {
+            lane->posted = posted;
+            return fail(loop, LOOP_SEND_REFUSED, status);
+        }
+    }
+    lane->posted = posted;
+    return true;
+}
+
+/* Posts to one lane until its window is full. */
+SPECIALISED bool fill(struct loop *loop, struct loop_lane *lane, uint32_t list, bool moves,
+                      bool stamps)
+{
+    uint64_t end = least(lane->completed + loop->depth, lane->limit);
+    /* A chain that ends with a signal is the same every time. */
+    if (loop->signal_every <= list)
+        return post_until(loop, lane, end, list, false, moves, stamps);
+
+    while (lane->posted < end) {
+        uint64_t group_end = least(lane->group_end, lane->limit);
+        lane->requests->send_flags &= ~IBV_SEND_SIGNALED;
+        if (!post_until(loop, lane, least(end, group_end - 1), 1, true, moves, stamps))
+            return false;
+        if (end < group_end)
+            break;
+        lane->requests->send_flags |= IBV_SEND_SIGNALED;
+        if (!post_until(loop, lane, group_end, 1, true, moves, stamps))
+            return false;
+        lane->group_end += loop->signal_every;
+    }
+    return true;
+}
+
+/* Cuts every lane short, and returns the messages in all. A lane's last must be signalled. */
+static uint64_t cut_short(struct loop *loop)
+{
+    uint64_t total = 0;
+    for (struct loop_lane *lane = loop->lanes; lane < loop->lanes + loop->lane_count; lane++) {
+        bool last_was_signalled = lane->posted % loop->signal_every == 0;
+        lane->limit = least(lane->limit, lane->posted + !last_was_signalled);
+        total += lane->limit;
+    }
+    return total;
+}
+
+SPECIALISED void stream_with(struct loop *loop, uint32_t list, bool moves, bool stamps)
+{
+    bool endless = loop->iterations == ENDLESS, draining = false;
+    bool events = loop->send_cq->channel || loop->receive_cq->channel;
+    uint64_t total = endless ? ENDLESS : loop->iterations * loop->lane_count;
+    uint64_t to_send = loop->sends ? total : 0, to_receive = loop->receives ? total : 0;
+
+    loop->began = cycles();
+    while (loop->completed < to_send || loop->received < to_receive) {
+        uint64_t completed = loop->completed, received = loop->received;
+        bool sending = completed < to_send, receiving = loop->receives;
+        if (UNLIKELY(loop->order)) {
+            if (loop->order == LOOP_ABORT)
+                return;
+            if (!draining) {
+                draining = true;
+                to_send = loop->sends ? cut_short(loop) : 0;
+                to_receive = 0;
+                continue;
+            }
+        }
+        if (sending) {
+            for (uint32_t index = 0; index < loop->lane_count; index++)
+                if (!fill(loop, &loop->lanes[index], list, moves, stamps))
+                    return;
+            if (harvest(loop, loop->send_cq, POLL_BATCH, stamps) < 0)
+                return;
+        }
+        if (receiving && harvest(loop, loop->receive_cq, POLL_BATCH, stamps) < 0)
+            return;
+
+        bool sent = loop->completed != completed, got = loop->received != received;
+        if (sent && (draining || loop->completed == to_send))
+            loop->last_completion = cycles();
+        if (got && (endless || draining || loop->received == to_receive))
+            loop->last_receive = cycles();
+        if (UNLIKELY(events) && !sent && !got)
+            await_event(loop, sending, receiving);
+    }
+}
+
+void loop_stream(struct loop *loop)
+{
+    /* If every post covers the slots a whole number of times, no address ever changes. */
+    bool moves = loop->wrap && loop->post_list * loop->stride % loop->wrap != 0;
+    bool stamps = loop->post_stamps;
+    for (uint32_t index = 0; loop->sends && index < loop->lane_count; index++)
+        aim(loop, &loop->lanes[index], loop->post_list, 0);
+    if (loop->post_list > 1)
+        stream_with(loop, loop->post_list, moves, stamps);
+    else if (stamps)
+        stream_with(loop, 1, moves, true);
+    else if (moves)
+        stream_with(loop, 1, true, false);
+    else
+        stream_with(loop, 1, false, false);
+}
