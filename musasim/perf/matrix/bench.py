@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from musasim.interface.errors import MusasimError, NicError
@@ -12,7 +13,7 @@ from musasim.interface.nic import Nic
 from musasim.interface.patterns import Lane, StreamPattern
 from musasim.interface.queues import QueuePair, Region
 from musasim.interface.rank import Rank
-from musasim.interface.verbs import Access, Op, PathConfig, QpConfig
+from musasim.interface.verbs import Access, Op, PathConfig, QpAddress, QpConfig
 from musasim.perf.matrix.cells import End, Path, Reading, Settings
 
 _BYTES_IN_FLIGHT = 1 << 20
@@ -56,19 +57,20 @@ class Bench:
                 nic = self._rank.nic(end.nic)
                 qps[role] = self._queue_pairs(nic, stack)
                 regions[role] = self._region(nic, end, role if path.loopback else _SENDER)
-            return {role: ([qp.address for qp in qps[role]], regions[role].remote) for role in own}
+            return {role: (*_addresses(qps[role]), regions[role].remote) for role in own}
 
         def connect() -> News:
             config = PathConfig(traffic_class=self._settings.traffic_class)
             for role in own:
-                for qp, address in zip(qps[role], offers[1 - role][0], strict=True):
-                    qp.connect(address, config)
+                shared, numbers, psns, _ = offers[1 - role]
+                for qp, number, psn in zip(qps[role], numbers, psns, strict=True):
+                    qp.connect(replace(shared, number=number, psn=psn), config)
             return {}
 
         def send() -> News:
             if _SENDER not in own:
                 return {}
-            size, remote = self._settings.size, offers[_RECEIVER][1]
+            size, remote = self._settings.size, offers[_RECEIVER][-1]
             lanes = [
                 Lane(qp, regions[_SENDER][index * size :], remote[index * size :])
                 for index, qp in enumerate(qps[_SENDER])
@@ -143,6 +145,11 @@ class Bench:
         if not (result.sent and result.send_seconds):
             raise NicError(f"no message arrived in {settings.seconds:g} s; raise --seconds")
         return Reading(result.sent * settings.size * 8 / result.send_seconds / 1e9, result.limit)
+
+
+def _addresses(qps: list[QueuePair]) -> tuple[QpAddress, list[int], list[int]]:
+    """What they share is sent once, which matters to a simulation of thousands of cells."""
+    return qps[0].address, [qp.address.number for qp in qps], [qp.address.psn for qp in qps]
 
 
 def _register_gpu(nic: Nic, buffer: DeviceBuffer) -> Region:

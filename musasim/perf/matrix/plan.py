@@ -21,7 +21,7 @@ class Node(NamedTuple):
     host: str
     rails: Sequence[End]
     problem: str = ""
-    """Why it has no rail."""
+    """What it lacks. That fails its cells; if every node lacks something, the run."""
 
 
 def host_paths(inventory: Inventory, settings: Settings) -> list[Path]:
@@ -30,10 +30,13 @@ def host_paths(inventory: Inventory, settings: Settings) -> list[Path]:
         raise UnavailableError(inventory.why_no_nic)
     if settings.memory == "gpu" and not inventory.gpus:
         raise UnavailableError(inventory.why_no_gpu)
+    if missing := _missing_nic(inventory, settings):
+        raise UsageError(missing)
+    named = [nic for nic in inventory.nics if nic.name in settings.nics]
     serving = {nic.name for nic in nearest_nics(inventory.gpus, inventory.nics)}
     in_use = [nic for nic in inventory.nics if nic.active_port or nic.name in serving]
     paths = []
-    for nic in _named(inventory, settings) or in_use or inventory.nics:
+    for nic in named or in_use or inventory.nics:
         spare = "" if nic.name in serving or not serving else f"{nic.part_id:#x}"
         host = End(0, inventory.host, nic.name, spare=spare)
         paths.append(Path(host, host))
@@ -45,31 +48,28 @@ def host_paths(inventory: Inventory, settings: Settings) -> list[Path]:
 
 def node_of(rank: int, inventory: Inventory, settings: Settings) -> Node:
     """By default a host's rails are its GPUs' nearest NICs; with no GPU, its working NICs."""
-    gpus = inventory.gpus
-    nearest = nearest_nics(gpus, inventory.nics)
-    try:
-        nics = _named(inventory, settings) or nearest
-    except UsageError as error:
-        nics = [nic for nic in inventory.nics if nic.name in settings.nics]
-        if not nics:
-            return Node(rank, inventory.host, [], str(error))
-    rails = {}
-    for nic in nics or [nic for nic in inventory.nics if nic.active_port]:
-        end = End(rank, inventory.host, nic.name)
-        if gpus and settings.memory != "host":
+    by_name = {nic.name: nic for nic in inventory.nics}
+    nearest = [nic.name for nic in nearest_nics(inventory.gpus, inventory.nics)]
+    working = [nic.name for nic in inventory.nics if nic.active_port]
+    rails = []
+    for name in dict.fromkeys(settings.nics or nearest or working):
+        end = End(rank, inventory.host, name)
+        if name in by_name and nearest and settings.memory != "host":
             merits = [
-                (nic.pci.nearness(gpu.pci), own == nic)
-                for gpu, own in zip(gpus, nearest, strict=True)
+                (by_name[name].pci.nearness(gpu.pci), its_nic == name)
+                for gpu, its_nic in zip(inventory.gpus, nearest, strict=True)
             ]
-            end = _with_gpu(end, nic, inventory, merits.index(max(merits)))
-        rails[nic.name] = end
-    problem = inventory.why_no_nic or "no NIC has an active port; run `musasim doctor`"
-    return Node(rank, inventory.host, list(rails.values()), "" if rails else problem)
+            end = _with_gpu(end, by_name[name], inventory, merits.index(max(merits)))
+        rails.append(end)
+    problem = inventory.why_no_nic or _missing_nic(inventory, settings)
+    if not rails:
+        problem = problem or "no NIC has an active port; run `musasim doctor`"
+    return Node(rank, inventory.host, rails, problem)
 
 
 def fabric_rounds(ranks: Sequence[Node], settings: Settings) -> list[Round]:
     """Every pair of nodes, on every rail and in both directions."""
-    if not any(node.rails for node in ranks):
+    if all(node.problem for node in ranks):
         raise UnavailableError(f"{ranks[0].host}: {ranks[0].problem}")
     nodes = _aligned(_participants(ranks), settings)
     rounds = []
@@ -113,12 +113,10 @@ def disjoint_rounds(paths: Iterable[Path]) -> list[Round]:
     return rounds
 
 
-def _named(inventory: Inventory, settings: Settings) -> list[NicEntry]:
-    by_name = {nic.name: nic for nic in inventory.nics}
-    for name in settings.nics:
-        if name not in by_name:
-            raise UsageError(f"IB device {name} not found. {suggestion(name, by_name)}")
-    return [by_name[name] for name in dict.fromkeys(settings.nics)]
+def _missing_nic(inventory: Inventory, settings: Settings) -> str:
+    names = [nic.name for nic in inventory.nics]
+    missing = [name for name in settings.nics if name not in names]
+    return f"IB device {missing[0]} not found. {suggestion(missing[0], names)}" if missing else ""
 
 
 def _with_gpu(end: End, nic: NicEntry, inventory: Inventory, ordinal: int) -> End:

@@ -63,6 +63,8 @@ class OwnAllocation(DeviceAllocation):
         if code in (Code.NOT_SUPPORTED, Code.INVALID_VALUE):
             how = " with PCIe mapping" if pcie_mapping else ""
             mend = "export it without PCIe mapping" if pcie_mapping else fall_back
+            if code == Code.INVALID_VALUE and (self.address % PAGE or self.nbytes % PAGE):
+                mend = f"it may need whole pages, so allocate a multiple of 64 KiB, or {mend}"
             raise UnsupportedError(
                 f"the driver refused to export {buffer} as a dma-buf{how}, with "
                 f"{context.driver.describe(code)}; {mend}"
