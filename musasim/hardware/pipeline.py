@@ -79,34 +79,30 @@ def stream_time(
     post = post_time(topology, window.post_list) / window.cpu_share
     step = max(post, cost.pace)
     fixed = cost.round_trip + min(post, cost.pace)
-    count = window.iterations
-    candidates = {"CPU posting" if post > cost.pace else cost.limit: window.lanes * count * step}
+    count, total = window.iterations, window.lanes * window.iterations
+    candidates = {"CPU posting" if post > cost.pace else cost.limit: total * step}
 
-    # Only a signalled completion reopens the window, and only by whole lists.
-    signal = max(window.signal_every, window.post_list)
-    refill = window.depth // signal * signal
-    stalls = max(0, -(-(count - window.depth) // refill))
-    # After a stall, this many messages go before the one whose completion ends the next.
-    critical = signal - window.depth % signal
-    last = count - window.depth - (stalls - 1) * refill if stalls else count
-    head_start = (window.lanes - 1) * count / (stalls + 1)
+    most_reads = window.lanes * window.max_reads
+    read_stall = 0.0
+    if message.op in FETCHES and window.depth > window.max_reads:
+        read_stall = max(0.0, cost.outbound + cost.inbound + cost.pace - most_reads * step)
 
-    def stalled(read_stall: float) -> float:
-        def burst(messages: int) -> float:
-            return messages * step + (messages - 1) // window.max_reads * read_stall
+    def burst(messages: int) -> float:
+        return messages * step + (messages - 1) // most_reads * read_stall
 
-        return stalls * (fixed + burst(critical)) + burst(last)
-
-    if stalls:
-        # The first stall follows a whole signalling interval, not only its critical part.
-        first = (signal - critical) * step
-        candidates["window (latency)"] = head_start * step + first + stalled(0.0)
-
-    read_stall = cost.outbound + cost.inbound + cost.pace - window.max_reads * step
-    if message.op in FETCHES and read_stall > 0 and min(window.depth, count) > window.max_reads:
-        queued = (window.lanes - 1) * max(min(window.depth, count) * post, window.max_reads * step)
-        steady = count * step + (count - 1) // window.max_reads * read_stall
-        candidates["outstanding reads (latency)"] = queued + max(steady, stalled(read_stall))
+    candidates["outstanding reads (latency)"] = burst(total)
+    if count > window.depth:
+        # Only a signalled completion reopens the window, and only by whole lists.
+        signal = max(window.signal_every, window.post_list)
+        refill = window.depth // signal * signal
+        stalls = -(-(count - window.depth) // refill)
+        # After a stall, this many messages go before the one whose completion ends the next.
+        critical = signal - window.depth % signal
+        last = count - window.depth - (stalls - 1) * refill
+        one_lane = burst(signal) + stalls * fixed + (stalls - 1) * burst(critical) + burst(last)
+        # The last lane starts behind the others' first bursts.
+        head_start = (window.lanes - 1) * count / (stalls + 1) * step
+        candidates["window (latency)"] = head_start + one_lane
 
     limit = max(candidates, key=candidates.__getitem__)
     lead = cost.doorbell + min(post, cost.pace)

@@ -92,8 +92,9 @@ def misuse(check: str, message: str) -> CheckError:
 def suggestion(name: str, choices: Iterable[str]) -> str:
     """The sentence that follows "unknown X": the nearest choice, or else the choices."""
     known = list(choices)
-    if nearest := difflib.get_close_matches(name, known, n=1, cutoff=0.5):
-        return f"Did you mean {nearest[0]!r}?"
+    folded = {choice.casefold(): choice for choice in known}
+    if nearest := difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=0.5):
+        return f"Did you mean {folded[nearest[0]]!r}?"
     shown = ", ".join(known[:12]) + (", ..." if len(known) > 12 else "")
     return f"Choose from: {shown}." if known else "There is none to choose from."
 

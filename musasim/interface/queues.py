@@ -194,7 +194,7 @@ class QueuePair(ReceiveQueue, ABC):
         A request holds its place in the queue until it, or a later one, has been polled.
         """
         self._check_request(op, local, remote, inline)
-        operands = (add if op is Op.FETCH_ADD else compare, swap)
+        operands = (add if op is _FETCH_ADD else compare, swap)
         if (wr_id | add | compare | swap) >> 64 or immediate >> 32:
             raise UsageError("an immediate is unsigned and has 32 bits; wr_id and operands, 64")
         self._post_send(op, local, remote, wr_id, signaled, inline, immediate, operands)
@@ -240,6 +240,7 @@ class QueuePair(ReceiveQueue, ABC):
     ) -> None: ...
 
 
+_FETCH_ADD = Op.FETCH_ADD  # Looking up a member of an enum is slow.
 _OPERATIONS = {
     Transport.RC: frozenset(Op),
     Transport.UC: frozenset(Op) - FETCHES,

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import zlib
+from types import FrameType
 from typing import TYPE_CHECKING, cast
 
 from musasim.interface.errors import CheckError, user_line
-from musasim.interface.memory import Bytes
 from musasim.interface.verbs import (
     ATOMICS,
     FETCHES,
@@ -17,7 +17,6 @@ from musasim.interface.verbs import (
     Completion,
     Op,
     Status,
-    Transport,
 )
 from musasim.sim.ordering import START, Clock, join
 from musasim.sim.queues import LARGEST_MESSAGE, Receive, SimRegion
@@ -27,6 +26,8 @@ from musasim.sim.storage import Touch
 if TYPE_CHECKING:
     from musasim.sim.queue_pair import SimQueuePair
 
+# Looking up a member of an enum is slow, and each request needs several.
+SUCCESS, _READ, _SEND = Status.SUCCESS, Op.READ, Op.SEND
 _LOCAL_WRITE = int(Access.LOCAL_WRITE)
 _RIGHTS = {
     Op.WRITE: int(Access.REMOTE_WRITE),
@@ -59,20 +60,20 @@ def deliver(request: Request, far: SimQueuePair) -> Status:
             _push_receive(far, _failed(far, receive.wr_id, _RECEIVER_SEES[too_long, op in SENDS]))
         if qp.reliable or op in SENDS:
             far.stop()
-        return status if qp.reliable else Status.SUCCESS
+        return status if qp.reliable else SUCCESS
 
     if place is not None:
         before = request.clock if inbox is None else join(request.clock, inbox.clock)
         if request.fingerprint is not None:
             _check_unchanged(request)
         if place[0].storage.watched:
-            note_access(request, place, request.nbytes, op is not Op.READ, before)
+            note_access(request, place, request.nbytes, op is not _READ, before)
         move(request, place)
         if place[0].gpu is None:
             show_to_cpu(request, far)
     if op in RECEIVED:
         _complete_receive(request, far, receive)
-    return Status.SUCCESS
+    return SUCCESS
 
 
 # By whether the message was too long, and whether it was a send.
@@ -85,15 +86,14 @@ _RECEIVER_SEES = {
 
 def local_status(request: Request) -> Status:
     qp, region = request.qp, request.region
-    datagram = qp.config.transport is Transport.UD
-    if request.nbytes > (qp.path.mtu or 0 if datagram else LARGEST_MESSAGE):
+    if request.nbytes > (qp.path.mtu or 0 if qp.datagram else LARGEST_MESSAGE):
         return Status.LOC_LEN_ERR
     if request.inline_data is None and (
         not region.allows(request.address, request.nbytes, request.op in FETCHES and _LOCAL_WRITE)
-        or qp.world.faults.strikes("gpu_lost", region.gpu)
+        or ("gpu_lost", region.gpu) in qp.world.faults.in_force
     ):
         return Status.LOC_PROT_ERR
-    return Status.SUCCESS
+    return SUCCESS
 
 
 def find_target(
@@ -103,12 +103,12 @@ def find_target(
     op, nbytes = request.op, request.nbytes
     region: SimRegion | None
     if op in SENDS:
-        header = GRH_BYTES if far.config.transport is Transport.UD else 0
+        header = GRH_BYTES if far.datagram else 0
         span = receive.span if receive else None
         if nbytes + header > (span.nbytes if span else 0):
             return Status.REM_INV_REQ_ERR, None
         if span is None:
-            return Status.SUCCESS, None
+            return SUCCESS, None
         region, address, refusal = (
             cast(SimRegion, span.region),
             span.address + header,
@@ -116,32 +116,33 @@ def find_target(
         )
     else:
         if not nbytes or request.remote is None:
-            return Status.SUCCESS, None
+            return SUCCESS, None
         region, address = far.nic.regions.get(request.remote.rkey), request.remote.address
         refusal = Status.REM_ACCESS_ERR
     if region is None or not region.allows(address, nbytes, _RIGHTS[op]):
         return refusal, None
     if op in ATOMICS and address % 8:
         return Status.REM_INV_REQ_ERR, None
-    if far.world.faults.strikes("gpu_lost", region.gpu):
+    if ("gpu_lost", region.gpu) in far.world.faults.in_force:
         return Status.REM_OP_ERR, None
-    return Status.SUCCESS, (region, address)
+    return SUCCESS, (region, address)
 
 
 def move(request: Request, place: Place, times: int = 1) -> None:
     """The effect on memory of the same request, made `times` over."""
     op, nbytes, qp = request.op, request.nbytes, request.qp
-    local = request.region.storage, request.address - request.region.storage.address
-    remote = place[0].storage, place[1] - place[0].storage.address
-    (source, start), (target, offset) = (remote, local) if op in FETCHES else (local, remote)
+    source, target = request.region.storage, place[0].storage
+    start, offset = request.address - source.address, place[1] - target.address
+    if op in FETCHES:
+        source, start, target, offset = target, offset, source, start
     # Unwritten memory may be carried, as benchmarks do; the error comes when something uses it.
     if target.watched and (op in ATOMICS or source.is_written(start, start + nbytes)):
         target.mark_written(offset, offset + nbytes)
     if qp.world.timing_only:
         if qp.ping_pong and op is Op.WRITE:
-            target.bytes()[offset + nbytes - 1] = source.bytes()[start + nbytes - 1]
+            target.view[offset + nbytes - 1] = source.view[start + nbytes - 1]
     elif op in ATOMICS:
-        word = source.bytes()[start : start + 8].data
+        word = source.view[start : start + 8]
         value, (operand, swap) = int.from_bytes(word, "little"), request.operands
         if op is Op.FETCH_ADD:
             old, new = value + (times - 1) * operand, value + times * operand
@@ -149,29 +150,30 @@ def move(request: Request, place: Place, times: int = 1) -> None:
             new = swap if value == operand else value
             old = value if times == 1 else new
         word[:] = (new % 2**64).to_bytes(8, "little")
-        target.bytes()[offset : offset + 8].data[:] = (old % 2**64).to_bytes(8, "little")
+        target.view[offset : offset + 8] = (old % 2**64).to_bytes(8, "little")
     elif request.inline_data is None:
-        target.bytes()[offset : offset + nbytes] = source.bytes()[start : start + nbytes]
+        target.view[offset : offset + nbytes] = source.view[start : start + nbytes]
     else:
-        target.bytes()[offset : offset + nbytes] = request.inline_data
+        target.view[offset : offset + nbytes] = request.inline_data
 
 
 def show_to_cpu(request: Request, far: SimQueuePair) -> None:
     """A CPU may be spinning on host memory as a flag, unseen, so assume that it was."""
     if request.op in FETCHES:
         request.clock = join(request.clock, far.task.clock)
-    if request.op is not Op.READ:
+    if request.op is not _READ:
         if request.qp.watched or request.clock is not far.task.clock:
             far.task.clock = join(far.task.clock, request.qp.clock_after(request))
-        far.task.wake()
+        if far.ping_pong or far.nic.rank.found_empty:
+            far.task.wake()
 
 
 def take_inline(request: Request) -> None:
-    request.inline_data = _local_bytes(request).copy()
+    request.inline_data = _local_bytes(request).tobytes()
 
 
-def check_post(request: Request) -> None:
-    request.line = user_line()
+def check_post(request: Request, caller: FrameType) -> None:
+    request.line = user_line(caller)
     region = request.region
     if region.storage.watched:
         place = region, request.address
@@ -201,15 +203,15 @@ def flush_receive(qp: SimQueuePair, wr_id: int) -> None:
     _push_receive(qp, _failed(qp, wr_id, Status.WR_FLUSH_ERR))
 
 
-def _local_bytes(request: Request) -> Bytes:
+def _local_bytes(request: Request) -> memoryview:
     storage = request.region.storage
     start = request.address - storage.address
-    return storage.bytes()[start : start + request.nbytes]
+    return storage.view[start : start + request.nbytes]
 
 
 def _fingerprint(request: Request) -> object:
     data = _local_bytes(request)
-    return data.tobytes() if request.nbytes <= _KEPT_WHOLE else zlib.crc32(data.data)
+    return data.tobytes() if request.nbytes <= _KEPT_WHOLE else zlib.crc32(data)
 
 
 def _check_unchanged(request: Request) -> None:
@@ -242,7 +244,7 @@ def _complete_receive(request: Request, far: SimQueuePair, receive: Receive | No
         if far.sink:
             far.sink.take(far, 1, visible, clock)
         return
-    nbytes = request.nbytes + (GRH_BYTES if far.config.transport is Transport.UD else 0)
-    immediate = None if op is Op.SEND else request.immediate
-    completion = Completion(receive.wr_id, Status.SUCCESS, op, True, nbytes, immediate, far.number)
+    nbytes = request.nbytes + (GRH_BYTES if far.datagram else 0)
+    immediate = None if op is _SEND else request.immediate
+    completion = Completion(receive.wr_id, SUCCESS, op, True, nbytes, immediate, far.number)
     engine.call_at(visible, lambda: _push_receive(far, completion, clock))

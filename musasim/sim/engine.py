@@ -70,14 +70,14 @@ class Engine(simpy.Environment):
         if task.greenlet is not getcurrent():
             task.greenlet.switch()
 
-    def skip_to(self, time: float) -> bool:
-        """Run the events up to `time`, unless a task becomes ready first."""
+    def catch_up(self, task: Task) -> bool:
+        """Run the events up to a task's time, unless another task becomes ready first."""
         ready, queue = self.ready, self._queue
-        while not ready and queue and queue[0][0] <= time:
+        while not ready and queue and queue[0][0] <= task.time:
             self.step()
         if ready:
             return False
-        self._now = time
+        self._now = task.time
         return True
 
     def _deadlock(self) -> NoReturn:
@@ -121,13 +121,13 @@ class Task:
         self.wake()
 
     def kill(self) -> None:
-        self.killed = True
+        self.killed, self.time = True, self.engine.now
         self.wake()
 
     def sync(self) -> None:
         """Let the world catch up with this task's time."""
         engine = self.engine
-        while self.time > engine.now and not self.killed and not engine.skip_to(self.time):
+        while self.time > engine.now and not self.killed and not engine.catch_up(self):
             self.listen("its own clock", self.time)
         if self._error or self.killed:
             self.raise_pending()
@@ -156,7 +156,8 @@ class Task:
     def listen(self, what: object, until: float = math.inf) -> None:
         """Block until woken, and at the latest until `until`."""
         engine = self.engine
-        self.raise_pending()
+        if self._error or self.killed:
+            self.raise_pending()
         # One alarm serves many waits: an early one only makes the caller look again.
         if until < self._alarm:
             self._alarm = until
@@ -169,7 +170,8 @@ class Task:
             self._waits_for, self._listening = None, False
         if engine.now > self.time:
             self.time = engine.now
-        self.raise_pending()
+        if self._error or self.killed:
+            self.raise_pending()
 
     def raise_pending(self) -> None:
         if self.killed:

@@ -31,6 +31,9 @@ _VENDOR, _PART = 0x02C9, 4129
 
 
 class SimNic(Nic):
+    number: int
+    """Across the cluster."""
+
     def __init__(self, rank: SimRank, slot: int) -> None:
         super().__init__(rank, f"mlx5_{slot}")
         self.rank = rank

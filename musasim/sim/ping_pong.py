@@ -57,6 +57,11 @@ class PingPong:
             trace.span(self._task.name, "patterns", name, self._first_post, self._task.time)
         return self._result(limit)
 
+    def counted_early(self) -> int:
+        """The round trips of a stretch that is being skipped which still lie in the future."""
+        ahead = self._last_post - self._world.engine.now
+        return int(ahead / self._gaps[-1]) if self._gaps and ahead > 0 else 0
+
     def _round_trip(self) -> bool:
         lane = self._lane
         if not self._leads and not self._wait(

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import errno
 import itertools
+import sys
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
@@ -79,6 +80,7 @@ class SimQueuePair(QueuePair):
         shared = cast(SimSharedQueue | None, srq)
         self.receives = shared.receives if shared else Receives(nic, config.receive_depth)
         self.reliable = config.transport is Transport.RC
+        self.datagram = config.transport is Transport.UD
         self.path = PathConfig()
         self.far: SimQueuePair | None = None
         self.connection = 0
@@ -113,7 +115,9 @@ class SimQueuePair(QueuePair):
         far = self.far
         if far is None:
             return 0
-        return far.posted - len(far.outstanding) + (int(far.solved.so_far()) if far.solved else 0)
+        streamed = int(far.solved.so_far()) if far.solved else 0
+        not_yet = len(far.outstanding) + (far.ping_pong.counted_early() if far.ping_pong else 0)
+        return far.posted + streamed - not_yet
 
     def submit(self, request: Request, inline: bool) -> None:
         """Post a request that has been checked."""
@@ -245,7 +249,7 @@ class SimQueuePair(QueuePair):
         if inline:
             delivery.take_inline(request)
         if self.world.checks:
-            delivery.check_post(request)
+            delivery.check_post(request, sys._getframe(2))
         self.submit(request, inline)
 
     def _release(self) -> None:
@@ -280,24 +284,26 @@ class SimQueuePair(QueuePair):
             request = waiting[0]
             if self._in_service and request.traffic is not self._serving:
                 return
-            if request.op in FETCHES:
-                if self._reads >= self.max_reads:
-                    return
-                self._reads += 1
+            traffic, fetches = request.traffic, request.op in FETCHES
+            # Reads of one kind wait in their traffic, which keeps the order of posting.
+            if fetches and self._reads >= self.max_reads and traffic is not self._serving:
+                return
+            self._reads += fetches
             self._in_service += 1
-            self._serving = request.traffic
-            request.traffic.enqueue(waiting.popleft())
+            self._serving = traffic
+            (traffic.enqueue_read if fetches else traffic.enqueue)(waiting.popleft())
 
     def _complete(self, request: Request) -> None:
         self._retire(request)
+        if request.op in FETCHES:
+            self._reads -= 1
+            request.traffic.read_ended(request)
         if request.signaled or request.status:
             self._report(request, request.status)
         if request.status:
             self.stop()
-        elif request.op in FETCHES and not self.stopped:
-            self._reads -= 1
-            if self._waiting:
-                self._feed()
+        elif self._waiting:
+            self._feed()
 
     def _retire(self, request: Request) -> None:
         del self.outstanding[request]

@@ -55,15 +55,14 @@ class SimCompletionQueue(CompletionQueue):
         # A completion, what came before it, and the place in a send queue that polling it frees.
         self._entries: deque[tuple[Completion, Clock, SimQueuePair | None, int]] = deque()
         self._overran = False
+        self._fault, self._faults = ("cq_full", nic.number), nic.world.faults.in_force
 
     def __str__(self) -> str:
         return f"a completion queue of {self.nic}"
 
     def has_room(self) -> bool:
         """An overrun is fatal, to the queue and to its queue pairs."""
-        faults = self.nic.world.faults
-        full = len(self._entries) >= self.depth
-        if not self._overran and (full or faults.strikes("cq_full", self.nic.number)):
+        if len(self._entries) >= self.depth or self._fault in self._faults:
             self._overran = True
             self._rank.task.wake()
         return not self._overran

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from musasim.interface.memory import Bytes
 from musasim.interface.queues import Operands
 from musasim.interface.verbs import Op, RemoteMemory, Status
 from musasim.sim.engine import Timer
@@ -27,7 +26,7 @@ class Request(Timer):
     signaled = True
     immediate = 0
     operands: Operands = (0, 0)
-    inline_data: Bytes | None = None
+    inline_data: bytes | None = None
     fingerprint: object = None
     """Of a host buffer as it was posted."""
     line = ""

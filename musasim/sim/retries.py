@@ -6,8 +6,8 @@ import math
 from collections import deque
 from typing import TYPE_CHECKING
 
-from musasim.interface.verbs import RECEIVED, Status, Transport
-from musasim.sim.delivery import deliver
+from musasim.interface.verbs import RECEIVED, Status
+from musasim.sim.delivery import SUCCESS, deliver
 from musasim.sim.request import Request
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class Retries:
             return False
         if self._world.faults.in_force and self._link_is_down():
             return False
-        if qp.config.transport is Transport.UD:
+        if qp.datagram:
             return True
         return far.far is qp and far.peer is not None and far.peer.psn == qp.address.psn
 
@@ -84,7 +84,7 @@ class Retries:
         if far is not None and answers and (request.op not in RECEIVED or self._is_ready(far)):
             if qp.reliable or not self._world.faults.in_force or self._survives(request):
                 request.status = deliver(request, far)
-                self._refused = request.status is not Status.SUCCESS
+                self._refused = request.status is not SUCCESS
         elif qp.reliable:
             if far is None or not answers:
                 self._await_timeout()

@@ -6,6 +6,7 @@ import mmap
 import sys
 from bisect import bisect_left, bisect_right
 from collections import deque
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -47,8 +48,8 @@ class Storage:
         self.gpu = gpu
         self.line = line
         self.freed_at: str | None = None
-        self._bytes: Bytes | None = None
-        self._history: dict[int, deque[Touch]] | None = None
+        self.watched = False
+        self._history: dict[int, deque[Touch]] = {}
         # The ends of the ranges that have been written, in order: start, stop, start, stop...
         self._written: list[int] | None = None
 
@@ -56,26 +57,27 @@ class Storage:
         where = "host" if self.gpu is None else "device"
         return f"the {self.nbytes}-byte {where} allocation from {self.line}"
 
-    @property
-    def watched(self) -> bool:
-        return self._history is not None
-
     def watch(self) -> None:
         """Check accesses from now on. The CPU's own are invisible, so host memory counts as set."""
-        self._history = {}
+        self.watched = True
         self._written = None if self.gpu is None else []
 
-    def bytes(self) -> Bytes:
+    @cached_property
+    def view(self) -> memoryview:
         """Made at first use, from pages that cost nothing until they are touched."""
-        if self._bytes is None:
-            self._bytes = _zeros(self.nbytes)
-            if self.gpu is not None and self.nbytes <= _MOST_POISONED:
-                self._bytes.fill(POISON)
-        return self._bytes
+        pages = _zeros(self.nbytes)
+        if self.gpu is not None and self.nbytes <= _MOST_POISONED:
+            pages.fill(POISON)
+        return pages.data
+
+    def bytes(self) -> Bytes:
+        return np.frombuffer(self.view, np.uint8)
 
     def free(self, line: str) -> None:
         self.freed_at = line
-        self._bytes = self._history = None
+        self.watched = False
+        self._history.clear()
+        vars(self).pop("view", None)
 
     def is_written(self, start: int, stop: int) -> bool:
         if self._written is None or start == stop:
@@ -92,11 +94,13 @@ class Storage:
     def touch(self, touch: Touch, before: Clock) -> CheckError | None:
         """Record an access. Returns the race, if it clashes with one that did not come `before`."""
         history = self._history
-        if history is None:
+        if not self.watched:
             return None
         if touch.actor not in history:
             history[touch.actor] = deque(maxlen=_REMEMBERED)
         history[touch.actor].append(touch)
+        if len(history) == 1:
+            return None
         for actor, others in history.items():
             # Queue pairs may overlap each other on purpose, as atomics and benchmarks do.
             if actor == touch.actor or not (touch.by_stream or others[0].by_stream):

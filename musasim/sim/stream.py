@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from musasim.sim.device import SimDevice
 
 
-
 class SimEvent(Event):
     def __init__(self, stream: SimStream, clock: Clock) -> None:
         super().__init__(stream.device)
@@ -106,6 +105,7 @@ class SimStream(Stream):
 
     def synchronize(self) -> None:
         self._require_live_work("synchronize")
+        self._task.raise_pending()
         self.drain()
         self.device.require_alive()
 
@@ -120,7 +120,8 @@ class SimStream(Stream):
         return SimGraph(self, steps)
 
     def drain(self) -> None:
-        self.host_waits(lambda: not self._queue, self, self._clock)
+        if not self._task.killed:
+            self.host_waits(lambda: not self._queue, self, self._clock)
 
     def host_waits(self, ready: Callable[[], bool], what: object, clock: Clock) -> None:
         task, start = self._task, self._task.time

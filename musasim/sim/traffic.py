@@ -23,7 +23,7 @@ def share_weight(message: Message, lanes: int) -> float:
 
 
 class Traffic:
-    """The pace depends on how many queue pairs are at work, so they are counted as they post."""
+    """The queue pairs at work pool their fetch windows and their allowances of reads."""
 
     def __init__(self, world: World, message: Message) -> None:
         self._world = world
@@ -34,6 +34,8 @@ class Traffic:
         self._lanes: dict[SimQueuePair, int] = {}
         self._prices: dict[tuple[int, int], tuple[Claim, MessageCost]] = {}
         self._admitted = 0
+        self._reads: set[Request] = set()
+        self._held_reads: deque[Request] = deque()
         self.outstanding = 0
 
     def admit(self, qp: SimQueuePair) -> None:
@@ -52,14 +54,31 @@ class Traffic:
         if len(self._queue) == 1:
             self._start(request)
 
+    def enqueue_read(self, request: Request) -> None:
+        self._held_reads.append(request)
+        self._release_reads()
+
+    def read_ended(self, request: Request) -> None:
+        self._reads.discard(request)
+        self._release_reads()
+
     def withdraw(self, qp: SimQueuePair) -> None:
         """Drop the requests of a queue pair that has stopped."""
+        self._held_reads = deque(request for request in self._held_reads if request.qp is not qp)
+        self._reads = {request for request in self._reads if request.qp is not qp}
         serving = bool(self._queue) and self._queue[0].qp is qp
         self._queue = deque(request for request in self._queue if request.qp is not qp)
         if serving:
             self._network.stop(self._flow)
             if self._queue:
                 self._start(self._queue[0])
+        self._release_reads()
+
+    def _release_reads(self) -> None:
+        held = self._held_reads
+        while held and len(self._reads) < held[0].qp.max_reads * len(self._lanes):
+            self._reads.add(held[0])
+            self.enqueue(held.popleft())
 
     def _start(self, request: Request) -> None:
         claim, self._cost = self._prices.get(request.offsets) or self._price(request.offsets)

@@ -1,0 +1,130 @@
+import json
+import time
+from collections import defaultdict
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+import musasim
+from musasim import Cost, Kernel, Out
+from tests.sim.traffic import Traffic, send_one_by_one, timed
+
+BUSY = Kernel("busy", [Out(np.uint8)], "", lambda x: x.fill(1), Cost(bytes=1e9))
+
+
+def test_pythons_own_time_does_not_move_the_clock():
+    with musasim.open(sim="s5000") as rank:
+        time.sleep(0.01)
+        rank.sleep(86400)
+        assert rank.now() == 86400
+
+
+def test_the_environment_stands_for_sim(monkeypatch):
+    monkeypatch.setenv("MUSASIM_SIM", "ideal-400g")
+    assert musasim.run(lambda rank: (rank.backend, len(rank.devices))) == [("simulated", 1)]
+
+
+def test_simulation_is_never_fallen_into():
+    with pytest.raises(musasim.UsageError, match="--sim s5000"):
+        musasim.run(print, overrides={"nic.mtu": 4096})
+    with pytest.raises(musasim.UsageError, match="Did you mean 'overrides'"):
+        musasim.run(print, sim="s5000", override={})
+
+
+def test_ranks_fill_hosts_and_share_their_gpus():
+    def program(rank):
+        with rank.devices[0].alloc(1 << 30):
+            rank.barrier()
+            used = rank.devices[0].properties.memory - rank.devices[0].free_memory()
+            rank.barrier()
+        return rank.host, rank.device().ordinal, rank.nic(near=rank.device()).name, used >> 30
+
+    assert musasim.run(program, 3, sim="s5000", ranks_per_host=2) == [
+        ("node0", 0, "mlx5_0", 2),
+        ("node0", 1, "mlx5_1", 2),
+        ("node1", 0, "mlx5_0", 1),
+    ]
+
+
+def test_a_whole_gpu_of_memory_costs_nothing_until_it_is_touched():
+    with musasim.open(sim="s5000") as rank, rank.device().alloc(79 << 30) as buffer:
+        buffer[78 << 30 : (78 << 30) + 4].write(np.uint32(5))
+        assert buffer[78 << 30 : (78 << 30) + 4].read(np.uint32) == 5
+
+
+def test_bytes_change_when_the_work_completes_and_no_sooner():
+    with musasim.open(sim="s5000") as rank:
+        gpu = rank.device()
+        with gpu.alloc(8) as buffer, gpu.alloc_pinned(8) as seen:
+            gpu.stream.launch(BUSY, buffer, grid=1, block=1)
+            gpu.stream.copy(seen, buffer)
+            event, polls = gpu.stream.record(), 0
+            while not event.done():
+                assert not seen.array().any()
+                polls += 1
+            assert seen.array().all()
+            assert 2 < polls < 100
+            assert rank.now() == pytest.approx(gpu.estimate(BUSY.cost).seconds, rel=0.05)
+
+
+def test_a_polling_loop_can_watch_the_clock():
+    with musasim.open(sim="s5000") as rank:
+        cq = rank.nic().completion_queue()
+        while rank.now() < 5:
+            assert not cq.poll()
+        assert rank.now() < 6
+
+
+def test_one_ranks_error_reaches_the_caller_and_unwinds_the_others():
+    unwound = []
+
+    def program(rank):
+        try:
+            rank.sleep(1 if rank.index == 1 else 100)
+            raise KeyError(rank.index)
+        finally:
+            unwound.append(rank.index)
+
+    with pytest.raises(KeyError, match="1") as caught:
+        musasim.run(program, 3, sim="s5000")
+    assert caught.value.__notes__ == ["This happened on rank 1."]
+    assert sorted(unwound) == [0, 1, 2]
+
+
+def test_a_twins_error_reaches_the_rank_that_launched_it():
+    broken = Kernel("broken", [], "", lambda: 1 / 0)
+
+    def program(rank):
+        if rank.index == 0:
+            rank.device().stream.launch(broken, grid=1, block=1)
+            with pytest.raises(ZeroDivisionError):
+                rank.device().synchronize()
+        rank.sleep(1)
+        return rank.index
+
+    assert musasim.run(program, 2, sim="s5000") == [0, 1]
+
+
+def test_a_trace_shows_ranks_streams_and_links(tmp_path):
+    def send(traffic, lanes):
+        gpu = lanes[0].local.region.buffer.device
+        with gpu.alloc(8) as buffer:
+            gpu.stream.launch(BUSY, buffer, grid=1, block=1)
+            send_one_by_one(traffic, lanes)
+
+    traffic, path = Traffic(qps=16, iterations=5), tmp_path / "trace.json"
+    assert timed(traffic, send, trace=path)[0] == timed(traffic, send)[0]
+    events = json.loads(path.read_text())["traceEvents"]
+    names = {event["args"]["name"] for event in events if event["ph"] == "M"}
+    assert names >= {"rank 0", "rank 1", "stream 0 of GPU 0", "links, % busy"}
+    wire = [e["args"]["value"] for e in events if e["name"] == "wire (node0 NIC 0, out)"]
+    assert (round(max(wire)), wire[-1]) == (100, 0)
+
+    tracks = defaultdict(list)
+    for event in events:
+        if event["ph"] == "X":
+            tracks[event["pid"], event["tid"]].append((event["ts"], event["ts"] + event["dur"]))
+    assert "kernel busy" in {event["name"] for event in events}
+    for spans in tracks.values():
+        assert all(first[1] <= second[0] + 1e-6 for first, second in pairwise(sorted(spans)))
