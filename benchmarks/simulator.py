@@ -1,0 +1,116 @@
+"""What the simulator costs, as ratios to a peer in the same run.
+
+Times are CPU times, the best of several interleaved rounds. The exit status is 1 on a miss.
+"""
+
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
+import simpy
+
+import musasim
+from musasim import InOut, Kernel, Op
+
+ROUNDS = 7
+REQUESTS = 10_000
+Measure = Callable[[], float]
+
+
+def command(tool: str, *options: str) -> float:
+    """The whole process."""
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    argv = [sys.executable, "-m", "musasim", tool, "--sim", "s5000", *options]
+    subprocess.run(argv, check=True, capture_output=True)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def bare_timeout() -> float:
+    def process(env: simpy.Environment) -> Iterator[simpy.Event]:
+        for _ in range(10 * REQUESTS):
+            yield env.timeout(1)
+
+    env = simpy.Environment()
+    env.process(process(env))
+    start = time.process_time()
+    env.run()
+    return (time.process_time() - start) / (10 * REQUESTS)
+
+
+def single_request(depth: int, *, gpu: bool = False, checks: bool = True) -> float:
+    """A signalled 4 KiB write, with its bytes moved and its completion polled."""
+
+    def program(rank: musasim.Rank) -> float:
+        nic, peer = rank.nic(), 1 - rank.index
+        with rank.device().alloc(4096) if gpu else rank.alloc_host(4096) as buffer:
+            region, cq = nic.register(buffer), nic.completion_queue()
+            qp = nic.queue_pair(cq)
+            rank.connect(qp, peer)
+            remote = rank.exchange(peer, region.remote)
+            start = time.process_time()
+            for _ in range(REQUESTS // depth if rank.index == 0 else 0):
+                for _ in range(depth):
+                    qp.post_send(Op.WRITE, region, remote)
+                cq.wait(depth)
+            seconds = time.process_time() - start
+            rank.barrier()
+        return seconds / REQUESTS
+
+    return musasim.run(program, ranks=2, sim="s5000", checks=checks)[0]
+
+
+def launches(*, checks: bool) -> float:
+    """Small kernels that pass a buffer between two streams, so that checking is all the work."""
+    kernel = Kernel("negate", [InOut(np.float32)], "", lambda x: np.negative(x, out=x))
+    with musasim.open(sim="s5000", checks=checks) as rank, ExitStack() as stack:
+        device = rank.device()
+        buffer = stack.enter_context(device.upload(np.ones(256, np.float32)))
+        streams = device.create_stream(), device.create_stream()
+        start = time.process_time()
+        for index in range(REQUESTS // 5):
+            streams[index % 2].launch(kernel, buffer, grid=1, block=256)
+            streams[1 - index % 2].wait(streams[index % 2].record())
+        device.synchronize()
+        return time.process_time() - start
+
+
+def comparisons() -> Iterator[tuple[str, float, Measure, Measure]]:
+    for tool in ("ib_write_bw", "ib_send_lat"):
+        default = partial(command, tool)
+        yield f"{tool} -a / a default run", 4, partial(command, tool, "-a"), default
+        long_run = partial(command, tool, "-n", "100000000")
+        yield f"{tool} -n 100000000 / a default run", 1.5, long_run, default
+    for depth in (1, 100):
+        for memory, gpu in (("host", False), ("GPU", True)):
+            what = f"a request, {memory} memory, {depth} at a time"
+            checked = partial(single_request, depth, gpu=gpu)
+            yield f"{what} / a simpy timeout", 25, checked, bare_timeout
+            yield f"{what}, checked / unchecked", 2, checked, partial(checked, checks=False)
+    unchecked = partial(launches, checks=False)
+    yield (
+        "launches on two streams, checked / unchecked",
+        2,
+        partial(launches, checks=True),
+        unchecked,
+    )
+
+
+def main() -> int:
+    missed = False
+    for name, target, ours, peer in comparisons():
+        rounds = [(ours(), peer()) for _ in range(ROUNDS)]
+        ratio = min(pair[0] for pair in rounds) / min(pair[1] for pair in rounds)
+        missed |= ratio > target
+        verdict = "MISSED" if ratio > target else "met"
+        print(f"{name:<64}{ratio:6.2f}   at most {target:<4} {verdict}", flush=True)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,81 @@
+"""`musasim profile`: the built-in profiles, or one profile with its provenance."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+
+import msgspec
+
+from musasim.cli.common import (
+    add_set_option,
+    command_parser,
+    parse_overrides,
+    print_json,
+    print_table,
+)
+from musasim.hardware.loading import built_in_names, load_profile
+from musasim.hardware.profile import Profile
+from musasim.hardware.schema import field_for
+from musasim.interface.errors import UsageError
+
+
+def main(argv: list[str]) -> int:
+    parser = command_parser("profile", "List the hardware profiles, or show one.")
+    parser.add_argument("name", nargs="?", metavar="PROFILE", help="a built-in name or a file")
+    parser.add_argument("--sim", metavar="PROFILE", help="the same as giving PROFILE")
+    add_set_option(parser)
+    arguments = parser.parse_args(argv)
+    name = arguments.name or arguments.sim
+    if not name and arguments.set:
+        name = os.environ.get("MUSASIM_SIM")
+        if not name:
+            raise UsageError("--set needs a profile, as in `musasim profile s5000 --set ...`")
+    if name:
+        _show(load_profile(name, parse_overrides(arguments.set)), as_json=arguments.json)
+        return 0
+    rows = [{"name": n, "description": load_profile(n).description} for n in built_in_names()]
+    if arguments.json:
+        print_json(rows, simulated=False)
+    else:
+        print_table(["profile", "description"], [list(row.values()) for row in rows])
+    return 0
+
+
+def _show(profile: Profile, *, as_json: bool) -> None:
+    rows = [
+        {
+            "key": key,
+            "value": value,
+            "text": field_for(key).format(value),
+            "kind": profile.origin(key).kind,
+            "source": profile.origin(key).source,
+            "meaning": field_for(key).meaning,
+        }
+        for key, value in profile.parameters()
+    ]
+    if as_json:
+        print_json(
+            rows,
+            simulated=False,
+            name=profile.name,
+            description=profile.description,
+            measured=msgspec.to_builtins(profile.measured),
+            faults=msgspec.to_builtins(profile.faults),
+        )
+        return
+    sources = {source: n for n, source in enumerate(dict.fromkeys(r["source"] for r in rows), 1)}
+    print(": ".join(filter(None, (profile.name, profile.description))), end="\n\n")
+    print_table(
+        ["key", "value", "provenance", "meaning"],
+        [
+            (row["key"], row["text"], f"{row['kind']} [{sources[row['source']]}]", row["meaning"])
+            for row in rows
+        ],
+    )
+    kinds = Counter(row["kind"] for row in rows)
+    print("\n" + ", ".join(f"{count} {kind}" for kind, count in kinds.most_common()) + ".")
+    for source, number in sources.items():
+        print(f"[{number}] {source}")
+    for fault in profile.faults:
+        print(f"Fault: {fault.kind} at {fault.at:g} s")

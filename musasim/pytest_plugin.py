@@ -1,0 +1,153 @@
+"""Fixtures that give a test simulated ranks, or with one option real ones."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+# Pytest loads this wherever musasim is installed, so the rest is imported only when it is used.
+if TYPE_CHECKING:
+    from musasim.interface.rank import Rank
+    from musasim.launch import Options
+
+HARDWARE = "hardware"
+_OPTIONS = pytest.StashKey["Options"]()
+_MARKER = (
+    "musasim(**options): options of musasim.run for this test, such as sim, overrides or faults; "
+    "a test with overrides or faults is skipped on hardware"
+)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("musasim")
+    group.addoption(
+        "--musasim",
+        metavar="PROFILE",
+        help=f"where musasim's fixtures run: a profile, or '{HARDWARE}' "
+        "(default: $MUSASIM_SIM, else s5000)",
+    )
+    group.addoption(
+        "--musasim-seeds",
+        metavar="N",
+        type=int,
+        default=1,
+        help="run each simulated test with N seeds, to vary its timing",
+    )
+    group.addoption("--musasim-seed", metavar="SEED", type=int, default=0, help="the first seed")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", _MARKER)
+    if config.getoption("--musasim-seeds") < 1 or config.getoption("--musasim-seed") < 0:
+        raise pytest.UsageError("--musasim-seeds is 1 or more, and --musasim-seed 0 or more")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    config = metafunc.config
+    first, count = config.getoption("--musasim-seed"), config.getoption("--musasim-seeds")
+    on_hardware = config.getoption("--musasim") == HARDWARE
+    if "musasim_options" in metafunc.fixturenames and count > 1 and not on_hardware:
+        seeds = range(first, first + count)
+        metafunc.parametrize("musasim_options", seeds, indirect=True, ids="seed{}".format)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Any:
+    report = yield
+    options = item.stash.get(_OPTIONS, None)
+    if report.failed and options:
+        replay = f"Simulated. To replay it: --musasim-seed={options['seed']}"
+        report.sections.append(("musasim", replay))
+    return report
+
+
+@pytest.fixture
+def musasim_options(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> Options:
+    """What to pass to `musasim.run` or `musasim.open` in this test."""
+    marked: dict[str, Any] = {}
+    for marker in reversed(list(request.node.iter_markers("musasim"))):
+        marked |= marker.kwargs
+    where = request.config.getoption("--musasim")
+    if where == HARDWARE:
+        if any(marked.get(name) for name in ("faults", "overrides", "timing_only")):
+            pytest.skip("its musasim marker needs the simulator")
+        monkeypatch.delenv("MUSASIM_SIM", raising=False)
+        return {}
+    options: Options = {
+        "sim": where or os.environ.get("MUSASIM_SIM") or "s5000",
+        "seed": getattr(request, "param", request.config.getoption("--musasim-seed")),
+    }
+    options.update(marked)  # type: ignore[typeddict-item]
+    request.node.stash[_OPTIONS] = options
+    return options
+
+
+@pytest.fixture
+def rank(musasim_options: Options) -> Iterator[Rank]:
+    """One rank. Leaked device memory fails the test."""
+    from musasim.launch import open as open_rank
+
+    with ExitStack() as stack:
+        yield stack.enter_context(open_rank(**musasim_options))
+        with _leaks_fail():
+            stack.close()
+
+
+@pytest.fixture
+def run_ranks(musasim_options: Options) -> Callable[..., list[Any]]:
+    """`run_ranks(program, ranks=2, **options)`, as `musasim.run`."""
+    from musasim.launch import run
+
+    def run_ranks(program: Callable[[Rank], Any], ranks: int = 2, **options: Any) -> list[Any]:
+        if not musasim_options and any(options.get(name) for name in ("faults", "overrides")):
+            pytest.skip("its faults or overrides need the simulator")
+        with _leaks_fail():
+            return run(program, ranks, **(musasim_options | options))  # type: ignore[arg-type]
+
+    return run_ranks
+
+
+@pytest.fixture
+def time_budget() -> Callable[..., Any]:
+    """`with time_budget(rank, seconds):` fails if the block takes more simulated time.
+
+    It waits for the GPUs that the rank has used. Budgets are for seed 0, whose time has no
+    noise; with other seeds, and on hardware, the block just runs.
+    """
+    return _time_budget
+
+
+@contextmanager
+def _time_budget(rank: Rank, seconds: float) -> Iterator[None]:
+    from musasim.sim.rank import SimRank
+
+    if not isinstance(rank, SimRank) or rank.world.jitter:
+        yield
+        return
+
+    def settled() -> float:
+        for device in rank.gpus:
+            device.synchronize()
+        return rank.now()
+
+    start = settled()
+    yield
+    if (spent := settled() - start) > seconds:
+        raise AssertionError(
+            f"{rank} took {spent * 1e6:.2f} us of simulated time, over its budget of "
+            f"{seconds * 1e6:.2f} us"
+        )
+
+
+@contextmanager
+def _leaks_fail() -> Iterator[None]:
+    from musasim.interface.errors import LeakWarning
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", LeakWarning)
+        yield

@@ -1,0 +1,30 @@
+import subprocess
+import sys
+
+import pytest
+
+from musasim.cli.main import COMMANDS, main
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help(command, capsys):
+    try:
+        status = main([command, "--help"])
+    except SystemExit as ended:
+        status = ended.code
+    assert status == 0
+    assert f"musasim {command}" in capsys.readouterr().out
+
+
+def test_an_unknown_command_gets_the_nearest(capsys):
+    assert main(["ib_wirte_bw"]) == 1
+    assert "Did you mean 'ib_write_bw'" in capsys.readouterr().err
+
+
+def test_perftests_help_loads_nothing_heavy():
+    code = (
+        "import sys; from musasim.cli.main import main; main(['ib_write_bw', '--help']);"
+        "print(*sorted({'numpy', 'simpy', 'cffi', 'rich', 'scipy'} & set(sys.modules)), end='.')"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout.endswith("\n.")

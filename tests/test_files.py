@@ -1,0 +1,34 @@
+import os
+
+import pytest
+
+from musasim import UsageError
+from musasim.files import read_text, replacing, write_text
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
+    path = tmp_path / "result"
+    path.write_text("old")
+    with pytest.raises(KeyboardInterrupt), replacing(path) as file:
+        file.write(b"new")
+        raise KeyboardInterrupt
+    assert (os.listdir(tmp_path), path.read_text()) == (["result"], "old")  # noqa: PTH208
+
+
+def test_a_write_goes_through_a_link_and_keeps_the_mode(tmp_path):
+    target, link = tmp_path / "target", tmp_path / "link"
+    target.touch(0o600)
+    link.symlink_to(target)
+    write_text(link, "new")
+    assert (link.is_symlink(), target.read_text()) == (True, "new")
+    assert target.stat().st_mode & 0o777 == 0o600
+
+
+def test_errors_name_the_file(tmp_path):
+    with pytest.raises(UsageError, match=r"cannot write .*missing/x: No such"):
+        write_text(tmp_path / "missing" / "x", "")
+    with pytest.raises(UsageError, match=r"cannot read .*: Is a directory"):
+        read_text(tmp_path, 10)
+    (tmp_path / "large").write_bytes(bytes(2 << 20))
+    with pytest.raises(UsageError, match="limit of 1 MiB"):
+        read_text(tmp_path / "large", 1 << 20)

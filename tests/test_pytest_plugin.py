@@ -1,0 +1,48 @@
+"""The plugin, through the example project and small ones like it."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT
+
+
+@pytest.fixture
+def project(tmp_path):
+    return shutil.copytree(ROOT / "examples" / "ci", tmp_path / "project")
+
+
+def run_pytest(project, *options, prefix=()):
+    command = [*prefix, sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *options]
+    return subprocess.run(command, cwd=project, capture_output=True, text=True).stdout
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def test_the_example_passes_under_several_seeds(project):
+    assert "15 passed" in run_pytest(project, "--musasim-seeds", "3")
+
+
+def test_a_race_a_leak_and_a_slowdown_each_fail_it(project):
+    edit(project / "pipeline.py", "gpu.stream.synchronize()", "pass")
+    edit(project / "test_pipeline.py", "15e-6):\n", "15e-6):\n        scale(buffer, 1)\n")
+    (project / "test_leak.py").write_text("def test_leak(rank):\n    rank.device().alloc(8)\n")
+    output = run_pytest(project)
+    assert "race on the" in output
+    assert "over its budget of 15.00 us" in output
+    assert "test_leak.py:2: leak" in output
+    assert "--musasim-seed=0" in output
+
+
+@pytest.mark.slow
+def test_one_option_moves_the_tests_to_the_real_backend(project):
+    (project / "test_backend.py").write_text("def test_it(rank): assert rank.backend == 'emulated'")
+    emulate = (sys.executable, "-m", "musasim", "emulate", "--")
+    only = "scale or test_it or dead_link"
+    output = run_pytest(project, "--musasim", "hardware", "-k", only, prefix=emulate)
+    assert "3 passed, 1 skipped" in output
