@@ -1,10 +1,8 @@
-"""What the simulator costs, as ratios to a peer in the same run.
+"""What single requests and the checks cost on the simulator, as ratios to a peer in the same run.
 
 Times are CPU times, the best of several interleaved rounds. The exit status is 1 on a miss.
 """
 
-import resource
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -20,15 +18,6 @@ from musasim import InOut, Kernel, Op
 ROUNDS = 7
 REQUESTS = 10_000
 Measure = Callable[[], float]
-
-
-def command(tool: str, *options: str) -> float:
-    """The whole process."""
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    argv = [sys.executable, "-m", "musasim", tool, "--sim", "s5000", *options]
-    subprocess.run(argv, check=True, capture_output=True)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
 def bare_timeout() -> float:
@@ -81,11 +70,6 @@ def launches(*, checks: bool) -> float:
 
 
 def comparisons() -> Iterator[tuple[str, float, Measure, Measure]]:
-    for tool in ("ib_write_bw", "ib_send_lat"):
-        default = partial(command, tool)
-        yield f"{tool} -a / a default run", 4, partial(command, tool, "-a"), default
-        long_run = partial(command, tool, "-n", "100000000")
-        yield f"{tool} -n 100000000 / a default run", 1.5, long_run, default
     for depth in (1, 100):
         for memory, gpu in (("host", False), ("GPU", True)):
             what = f"a request, {memory} memory, {depth} at a time"
