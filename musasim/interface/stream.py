@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 Memory: TypeAlias = DeviceBuffer | HostBuffer | NDArray[Any]
 CopyEnd: TypeAlias = DeviceBuffer | HostBuffer | Bytes
 Extent: TypeAlias = int | tuple[int, ...]
+_PLAIN_NUMBERS = frozenset({(int, "i"), (int, "u"), (float, "f")})
 
 
 @dataclass(frozen=True)
@@ -140,6 +141,9 @@ class Stream(Resource, ABC):
         if isinstance(arg, Buffer):
             raise misuse("pointer mix-up", f"{what} is a {param.dtype} value, but got {arg}")
         try:
+            # The usual cases first: the general one costs more than the driver's launch.
+            if (type(arg), param.dtype.kind) in _PLAIN_NUMBERS:
+                return param.dtype.type(arg)
             value = np.array(arg, param.dtype)
             if value.ndim == 0 and (param.dtype.kind not in "iu" or value == arg):
                 return value[()]
@@ -181,6 +185,8 @@ def _copy_end(memory: Memory, *, written: bool) -> CopyEnd:
 
 
 def _extent(what: str, extent: Extent, limits: tuple[int, int, int]) -> tuple[int, int, int]:
+    if type(extent) is int and 1 <= extent <= limits[0]:
+        return extent, 1, 1
     sizes = extent if isinstance(extent, tuple) else (extent,)
     if not 1 <= len(sizes) <= 3:
         raise UsageError(f"{what} has 1 to 3 extents, not {len(sizes)}")
