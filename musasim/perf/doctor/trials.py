@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -19,6 +20,7 @@ from musasim.perf.doctor.finding import Check, Finding, Status, gpu_name
 
 _BYTES = 64 << 10
 _SECONDS = 10.0
+_ALLOCATION = re.compile(r"the \d+-byte GPU \d+ allocation at 0x[0-9a-f]+")
 _PATTERN: Bytes = (np.arange(_BYTES) % 251).astype(np.uint8)
 
 _DMABUF: tuple[Check, ...] = (
@@ -135,7 +137,8 @@ class _GpuDirectTrial:
         except MusasimError as error:
             rest = "an earlier stage failed"
             if len(found) < len(checks):
-                add("failed", str(error))
+                # Without the allocation's address, like findings fold into one line.
+                add("failed", _ALLOCATION.sub("its memory", str(error)))
         while len(found) < len(checks):
             add("skipped", rest)
         return found
