@@ -64,10 +64,11 @@ def _read(path: Path, chain: tuple[Path, ...]) -> Profile:
     text = read_text(path, LARGEST_FILE)
     with _blaming(path):
         try:
-            document = tomllib.loads(text)
+            # Text that was copied from a web page brings these along.
+            document = tomllib.loads(text.replace("\N{NO-BREAK SPACE}", " "))
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             raise UsageError(
-                f'not valid TOML: {error}. A quantity needs straight quotes: link_rate = "400 Gb/s"'
+                f'not valid TOML: {error}. A line reads like this: link_rate = "400 Gb/s"'
             ) from None
         _check_format(document)
         values = dict(_values(document, Provenance("assumed", path.name)))
@@ -99,7 +100,7 @@ def _changed(profile: Profile, key: str, value: object, provenance: Provenance) 
 def _check_format(document: dict[str, Any]) -> None:
     if "format" not in document:
         raise UsageError(f"add `format = {FORMAT}` as its first line")
-    if document["format"] != FORMAT:
+    if str(document["format"]) != str(FORMAT):
         raise UsageError(
             f"it has format {document['format']!r}, and this release reads format {FORMAT}; "
             "a later format needs a later musasim"
