@@ -75,7 +75,7 @@ def _numbered(items: list[Any], source: str, key: str, line: int) -> list[tuple[
 def read_document(document: Document, file: str, facts: Facts) -> list[Row | Problem]:
     content = document.content
     version = content.get("format", _FORMAT)
-    if version != _FORMAT:
+    if version not in (_FORMAT, str(_FORMAT)):
         raise UsageError(
             f"{file}:{document.lines.start}: format {version!r} is unknown to this musasim, "
             f"which reads format {_FORMAT}; upgrade it"

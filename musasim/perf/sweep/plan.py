@@ -130,8 +130,8 @@ def _decode(text: str) -> _File:
     except (ValueError, RecursionError) as error:
         hint = 'Text and quantities need straight quotes: "nic.link_rate" = ["400 Gb/s"]'
         raise UsageError(f"not valid TOML: {error}. {hint}") from None
-    if "format" not in document:
-        raise UsageError(f"add `format = {FORMAT}` as its first line")
+    if not isinstance(document.get("format"), int):
+        raise UsageError(f"add `format = {FORMAT}` as its first line, without quotes")
     if document["format"] != FORMAT:
         raise UsageError(
             f"it has format {document['format']!r}, and this release reads format {FORMAT}"

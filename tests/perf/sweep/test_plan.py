@@ -75,7 +75,10 @@ def test_a_mistake_is_named(tmp_path, body, cause):
     assert cause in str(raised.value)
 
 
-@pytest.mark.parametrize(("first", "cause"), [("", "add `format = 1`"), ("format = 2", "format 2")])
+@pytest.mark.parametrize(
+    ("first", "cause"),
+    [("", "add `format = 1`"), ("format = '1'", "without quotes"), ("format = 2", "format 2")],
+)
 def test_the_format_is_checked(tmp_path, first, cause):
     (tmp_path / "sweep.toml").write_text(f"{first}\n{COMMAND}{GRID}")
     with pytest.raises(UsageError, match=cause):
