@@ -183,7 +183,7 @@ def rows_around_each_warp_size(ctx: Context, rng: Generator) -> None:
 @case
 def reductions(ctx: Context, rng: Generator) -> None:
     for dtype, shape, axes, kind in (
-        (FLOAT16, (3, 80_000), [1], "mean"),
+        (FLOAT16, (3, 80_003), [1], "mean"),
         (FLOAT16, (700, 264), [0], "sum"),
         (BFLOAT16, (5, 6, 7, 3), [1, 3], "l2"),
         (FLOAT64, (70_000, 2), [1], "sum_square"),
@@ -209,7 +209,7 @@ def running_sums(ctx: Context, rng: Generator) -> None:
 @case
 def softmaxes(ctx: Context, rng: Generator) -> None:
     for dtype, shape, log in (
-        (FLOAT16, (5, 4104, 1), False),
+        (FLOAT16, (9, 4099, 1), False),
         (BFLOAT16, (70, 24, 1), True),
         (FLOAT32, (2, 12_000, 1), False),
         (FLOAT32, (2, 50_257, 1), True),

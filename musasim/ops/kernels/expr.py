@@ -1,6 +1,7 @@
 """Typed elementwise expressions, which run as NumPy and compile as device source.
 
-Each step's result is rounded to its type, so fusing steps does not change what they compute.
+Each step's result is rounded to its type, so fusing steps does not change what they compute, except
+that a GPU's compiler may join a product and a sum in float32 or float64, and round them once.
 """
 
 from __future__ import annotations

@@ -39,7 +39,8 @@ DEVICE f32 floored_quotient(f32 a, f32 b) { return floorf(a / b); }
 DEVICE f64 floored_quotient(f64 a, f64 b) { return floor(a / b); }
 
 template <class Of> DEVICE Of power(Of base, Of exponent) {
-    if (exponent < Of(0)) return is_minus_one(base) && exponent % 2 ? base : Of(absolute(base) == 1);
+    if (exponent < Of(0))
+        return is_minus_one(base) && exponent % 2 ? base : Of(absolute(base) == 1);
     typename Wrapping<Of>::Type result = 1, factor = base;
     for (; exponent; exponent /= 2, factor *= factor)
         if (exponent % 2) result *= factor;

@@ -25,7 +25,9 @@ gather(T* out, const T* x, const Position* indices, const Lookup lookup) {
                 packs[u] = load_pack<PACK>(x + (row * Index(lookup.inner.value) + inner) * PACK);
         }
 #pragma unroll
-        for (int u = 0; u < UNROLL; u++)
-            if (first + u * THREADS < count) store_pack(out + (first + u * THREADS) * PACK, packs[u]);
+        for (int u = 0; u < UNROLL; u++) {
+            const Index i = first + u * THREADS;
+            if (i < count) store_pack(out + i * PACK, packs[u]);
+        }
     }
 }

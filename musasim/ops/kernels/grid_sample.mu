@@ -24,7 +24,8 @@ extern "C" __global__ void grid_sample(T* out, const T* x, const Coordinate* gri
         Index image = i;
         const Index point = split_off(image, sampling.points);
         const Index batch = quotient(image, sampling.channels);
-        const Coordinate* coordinates = grid + (batch * Index(sampling.points.value) + point) * AXES;
+        const Index points = Index(sampling.points.value);
+        const Coordinate* coordinates = grid + (batch * points + point) * AXES;
 
         Index places[AXES][TAPS];
         Wide weights[AXES][TAPS];
@@ -33,11 +34,8 @@ extern "C" __global__ void grid_sample(T* out, const T* x, const Coordinate* gri
         for (int axis = 0; axis < AXES; axis++) {
             const Index extent = Index(sampling.extents[axis]);
             const Wide unit = convert<Wide>(coordinates[AXES - 1 - axis]) + 1;
-            const Wide margin = sampling.align_corners ? 0 : 0.5;
             Wide at = sampling.align_corners ? unit / 2 * (extent - 1) : (unit * extent - 1) / 2;
             at = at > -FARTHEST ? minimum<Wide>(at, FARTHEST) : -FARTHEST;
-            if (sampling.padding == BORDER && at < -margin) at = 0;
-            if (sampling.padding == BORDER && at > extent - 1 + margin) at = extent - 1;
             const Wide first = TAPS == 1 ? Wide(rint(at)) : Wide(floor(at)) - (TAPS / 2 - 1);
 #pragma unroll
             for (int tap = 0; tap < TAPS; tap++) {

@@ -5,7 +5,8 @@
 
 typedef Pack<Wide, PACK> Values;
 
-template <class From> DEVICE Values widened(const Pack<From, PACK>& pack) {
+template <class From> DEVICE Values load_widened(const From* from) {
+    const Pack<From, PACK> pack = load_pack<PACK>(from);
     Values values;
 #pragma unroll
     for (int e = 0; e < PACK; e++) values.at[e] = convert<Wide>(pack.at[e]);
@@ -19,13 +20,15 @@ template <class To> DEVICE void store_narrowed(To* to, const Values& values) {
     store_pack(to, pack);
 }
 
-// `Read` gives the values at an offset into the array.
+// read(offset) gives a pack of the array. `loose` is the value at team.loose, where there is one.
 template <class Read> struct Share {
     const Team& team;
     Read read;
+    Wide loose;
     Values held[HELD ? HELD : 1];
 
-    DEVICE Share(const Team& team, Read read) : team(team), read(read) {
+    DEVICE Share(const Team& team, Read read, Wide loose = 0)
+        : team(team), read(read), loose(loose) {
         // Packs past the end read the last one, so that no load waits behind a branch.
         const Index last = maximum<Index>(team.end - PACK, 0);
 #pragma unroll
@@ -33,10 +36,10 @@ template <class Read> struct Share {
             held[h] = read(team.start + minimum(place(h), last) * team.stride);
     }
 
-    DEVICE Index place(Index h) const { return (h * team.lanes + team.lane) * PACK; }
+    DEVICE Index place(Index h) const { return team.begin + (h * team.lanes + team.lane) * PACK; }
 
-    // Calls visit(values, their place in the line). Only held values keep what it does to them.
-    template <class Visit> DEVICE void each(Visit visit) {
+    // Calls visit(values, their place in the line). Only with HELD is what it does to them kept.
+    template <class Visit> DEVICE void each_pack(Visit visit) {
 #if HELD
 #pragma unroll
         for (int h = 0; h < HELD; h++)
@@ -47,5 +50,16 @@ template <class Read> struct Share {
             [&](Index i) { return read(team.start + i * team.stride); },
             [&](Values values, Index i) { visit(values, i); });
 #endif
+    }
+
+    // Likewise visit(value), for the loose one too.
+    template <class Visit> DEVICE void each(Visit visit) {
+        each_pack([&](Values& values, Index) {
+#pragma unroll
+            for (Wide& value : values.at) visit(value);
+        });
+        Wide copy = loose;
+        if (team.loose >= 0) visit(copy);
+        if (HELD) loose = copy;
     }
 };

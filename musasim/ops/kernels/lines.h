@@ -11,9 +11,22 @@ struct Team {
     Index outer, part, inner;
     Index start, stride;  // the line's elements are x[start + i * stride]
     Index begin, end;  // this part's range of i
+    Index loose;  // with RAGGED: the one i outside that range that falls to this lane, or -1
 };
 
 DEVICE int thread_number() { return threadIdx.y * blockDim.x + threadIdx.x; }
+
+// Rows of odd length start anywhere, so their range is narrowed to whole, aligned packs of RAGGED
+// elements. What is cut from both ends is handed out, an element to a lane.
+DEVICE void trim_to_packs(Team& team) {
+    const Index length = team.end - team.begin;
+    const Index head = minimum<Index>(-(team.start + team.begin) & (RAGGED - 1), length);
+    const Index tail = (length - head) & (RAGGED - 1);
+    team.begin += head;
+    team.end -= tail;
+    const Index from = team.lane < head ? team.begin : team.end;
+    team.loose = team.lane < head + tail ? from + team.lane - head : -1;
+}
 
 // Calls work(team) until every line is done. A team takes `Across` neighbouring columns at once.
 template <int Across, class Work> DEVICE void for_each_line(const Lines& lines, Work work) {
@@ -22,6 +35,7 @@ template <int Across, class Work> DEVICE void for_each_line(const Lines& lines, 
     team.lane = ROWS ? threadIdx.x : threadIdx.y;
     team.lanes = ROWS ? blockDim.x : blockDim.y;
     team.gap = ROWS ? 1 : blockDim.x;
+    team.loose = -1;
     team.stride = ROWS ? 1 : Index(lines.inner.value);
     for (Index first = blockIdx.x * teams; first < count; first += gridDim.x * teams) {
         const Index mine = first + (ROWS ? threadIdx.y : threadIdx.x);
@@ -32,6 +46,7 @@ template <int Across, class Work> DEVICE void for_each_line(const Lines& lines, 
         team.start = team.outer * Index(lines.length) * team.stride + team.inner;
         team.begin = team.part * Index(lines.span);
         team.end = team.active ? minimum(team.begin + Index(lines.span), Index(lines.length)) : 0;
+        if (RAGGED) trim_to_packs(team);
         work(team);
     }
 }
@@ -87,7 +102,8 @@ template <class Of, class Join> DEVICE Of join_lanes(const Team& team, Of value,
     values[thread] = value;
     for (int half = team.lanes / 2; half; half /= 2) {
         __syncthreads();
-        if (team.lane < half) values[thread] = join(values[thread], values[thread + half * team.gap]);
+        if (team.lane < half)
+            values[thread] = join(values[thread], values[thread + half * team.gap]);
     }
     __syncthreads();
     return values[leader];

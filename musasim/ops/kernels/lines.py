@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,8 +18,10 @@ from musasim.ops.kernels.layout import (
     grid_for,
     index_type,
     next_power_of_two,
+    pack_size,
 )
 from musasim.ops.kernels.source import DIVISOR, Definition, record, struct
+from musasim.ops.tensor import Tensor
 
 LINES = struct(count=INT64, length=INT64, span=INT64, inner=DIVISOR, parts=DIVISOR)
 LARGEST_TEAM = 1024
@@ -31,6 +33,7 @@ COLUMNS_TOGETHER = 32
 BLOCKS_PER_PROCESSOR = 4
 # ...or a lane has no more than this many loads to make, which a second launch would outweigh.
 FEWEST_LOADS = 16
+FEWEST_RAGGED_PACKS = 16
 
 
 class Style(NamedTuple):
@@ -40,6 +43,8 @@ class Style(NamedTuple):
     threads: int
     warp_size: int
     in_flight: int
+    ragged: int
+    """The pack, if it does not divide the rows; otherwise 0."""
     index_type: DType
 
     def definitions(self) -> dict[str, Definition]:
@@ -47,6 +52,7 @@ class Style(NamedTuple):
             "Index": self.index_type,
             "Lines": LINES,
             "IN_FLIGHT": self.in_flight,
+            "RAGGED": self.ragged,
             "ROWS": self.rows,
             "THREADS": self.threads,
             "WARP_SIZE": self.warp_size,
@@ -70,6 +76,12 @@ class Teams:
         ctx.launch(kernel, *args, self.lines, grid=self.grid, block=self.block)
 
 
+def row_pack(tensors: Sequence[Tensor], length: int) -> int:
+    """For kernels that take ragged rows: a pack that need not divide them, if they are long."""
+    widest = pack_size(tensors)
+    return widest if length >= FEWEST_RAGGED_PACKS * widest else pack_size(tensors, length)
+
+
 def share_out(
     device: DeviceProperties,
     shape: tuple[int, int, int],
@@ -85,11 +97,12 @@ def share_out(
     """
     outer, length, inner = shape
     rows = inner == 1
-    steps, count = (length // pack, outer) if rows else (length, outer * inner // pack)
+    steps, count = (ceil_div(length, pack), outer) if rows else (length, outer * inner // pack)
     most_threads = min(most_lanes, device.threads_per_block) if rows else THREADS
     together = 1 if rows else min(next_power_of_two(inner // pack), COLUMNS_TOGETHER)
     spare = device.processors * device.threads_per_processor // (2 * count)
-    wanted = max(ceil_div(steps, loads), min(steps, spare, THREADS))
+    ragged = pack if rows and length % pack else 0
+    wanted = max(ceil_div(steps, loads), min(steps, spare, THREADS), 2 * ragged)
     lanes = min(next_power_of_two(wanted), most_threads // together)
 
     threads = max(lanes, THREADS)
@@ -112,7 +125,7 @@ def share_out(
     size = outer * length * inner
     in_flight = 1 if size < SMALL else IN_FLIGHT if pack > 2 else 2 * IN_FLIGHT
     return Teams(
-        Style(rows, threads, device.warp_size, in_flight, index_type(size)),
+        Style(rows, threads, device.warp_size, in_flight, ragged, index_type(size)),
         lanes,
         parts,
         span,

@@ -4,8 +4,8 @@
 
 #include "keys.h"
 
-extern "C" __global__ void merge_runs(Position* merged, const Position* order, const T* x, i64 count,
-                                      const Divisor length, const Divisor inner, i64 width) {
+extern "C" __global__ void merge_runs(Position* merged, const Position* order, const T* x,
+                                      i64 count, Divisor length, Divisor inner, i64 width) {
     FOR_EACH(i, count) {
         Index outer = i;
         split_off(outer, inner);

@@ -22,7 +22,15 @@ from musasim.ops.kernels.layout import (
     precision_of,
     require_like,
 )
-from musasim.ops.kernels.lines import LARGEST_TEAM, LINES, Style, Teams, as_lines, share_out
+from musasim.ops.kernels.lines import (
+    LARGEST_TEAM,
+    LINES,
+    Style,
+    Teams,
+    as_lines,
+    row_pack,
+    share_out,
+)
 from musasim.ops.kernels.movement import fill
 from musasim.ops.kernels.pointwise import elementwise
 from musasim.ops.kernels.source import source
@@ -55,11 +63,11 @@ class _Norm(NamedTuple):
 
 
 def softmax(ctx: Context, out: Tensor, x: Tensor, axis: int, *, log: bool = False) -> None:
-    sizes = around(x.shape, axis)
+    _, length, inner = sizes = around(x.shape, axis)
     _require_floats("softmax", x)
     require_like(out, x.shape, x.dtype)
     if x.size:
-        passes, teams = _plan(ctx, sizes, [x, out])
+        passes, teams = _plan(ctx, sizes, x.dtype, row_pack([x, out], length) if inner == 1 else 1)
         teams.launch(ctx, _softmax_kernel(x.dtype, log, passes), out, x)
 
 
@@ -107,7 +115,9 @@ def layer_norm(
         rms,
         *(each is not None for each in (residual, *given)),
     )
-    passes, teams = _plan(ctx, (rows, math.prod(row_shape), 1), [x, result, residual, *given])
+    length = math.prod(row_shape)
+    pack = pack_size([x, result, residual, *given], length)
+    passes, teams = _plan(ctx, (rows, length, 1), x.dtype, pack)
     kernel = _layer_norm_kernel(norm, passes)
     teams.launch(ctx, kernel, result, mean, inverse_deviation, x, residual, *given, epsilon)
     if not fused:
@@ -131,14 +141,13 @@ def _is_row(weight: Tensor, row_shape: Sequence[int]) -> bool:
 
 
 def _plan(
-    ctx: Context, sizes: tuple[int, int, int], tensors: Sequence[Any]
+    ctx: Context, sizes: tuple[int, int, int], dtype: DType, pack: int
 ) -> tuple[_Passes, Teams]:
-    _, length, inner = sizes
     tuned = math.prod(sizes) >= SMALL
-    pack = pack_size(tensors, length) if tuned and inner == 1 else 1
-    most_held = HELD_BYTES // (pack * compute_type(tensors[0].dtype).itemsize)
+    pack = pack if tuned else 1
+    most_held = HELD_BYTES // (pack * compute_type(dtype).itemsize)
     teams = share_out(ctx.properties, sizes, pack=pack, loads=most_held, most_lanes=LARGEST_TEAM)
-    held = ceil_div(length, teams.lanes * pack)
+    held = ceil_div(sizes[1], teams.lanes * pack)
     return _Passes(pack, held if tuned and held <= most_held else 0, teams.style), teams
 
 

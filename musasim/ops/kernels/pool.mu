@@ -38,9 +38,13 @@ extern "C" __global__ void pool(T* out, i64* indices, const T* x, const Window w
 #pragma unroll
                     for (int e = 0; e < PACK; e++) {
                         const Wide value = widen(pack.at[e]), old = result.at[e];
-                        if (inside) result.at[e] = AVERAGE ? Wide(old + value) : maximum(old, value);
-                        if (INDICES && inside && (best < 0 || (old == old && !(value <= old))))
-                            best = window.column_major ? image + (w * extent[1] + h) * extent[0] + d : at;
+                        const Wide joined = AVERAGE ? Wide(old + value) : maximum(old, value);
+                        result.at[e] = inside ? joined : old;
+                        // The first maximum wins, or the first NaN.
+                        if (INDICES && inside && (best < 0 || (old == old && !(value <= old)))) {
+                            const Index by_columns = image + (w * extent[1] + h) * extent[0] + d;
+                            best = window.column_major ? by_columns : at;
+                        }
                     }
                 }
 

@@ -12,6 +12,7 @@ reduce(Result* out, const T* x, Total identity, Total terms, const Lines lines) 
 #pragma unroll
         for (Total& total : totals.at) total = identity;
 
+        if (team.loose >= 0) totals.at[0] = prepare(x[team.start + team.loose]);
         for_each_load(
             team.begin + team.lane * ALONG, team.end, team.lanes * ALONG,
             [&](Index i) { return load_pack<PACK>(x + team.start + i * team.stride); },

@@ -37,7 +37,7 @@ from musasim.ops.kernels.layout import (
     precision_of,
     require_like,
 )
-from musasim.ops.kernels.lines import LINES, Style, Teams, as_lines, parts_of, share_out
+from musasim.ops.kernels.lines import LINES, Style, Teams, as_lines, parts_of, row_pack, share_out
 from musasim.ops.kernels.movement import fill
 from musasim.ops.kernels.source import source
 from musasim.ops.tensor import Tensor
@@ -55,6 +55,8 @@ KINDS = {
 }
 LOADS = 16
 RUN = 4
+# To a thread, since each one's total has a place in shared memory.
+MOST_COLUMNS = 8
 
 
 def reduce(ctx: Context, out: Tensor, x: Tensor, axes: Sequence[int], kind: str) -> None:
@@ -155,10 +157,8 @@ def _runs(shape: Sequence[int], reduced: set[int]) -> list[slice]:
 
 def _plan(ctx: Context, x: Tensor, sizes: tuple[int, int, int]) -> tuple[int, Teams]:
     _, length, inner = sizes
-    pack = pack_size([x], length if inner == 1 else inner) if x.size >= SMALL else 1
-    if inner > 1:
-        # Each column's total has its place in shared memory.
-        pack = min(pack, 8)
+    pack = row_pack([x], length) if inner == 1 else pack_size([x], inner, MOST_COLUMNS)
+    pack = pack if x.size >= SMALL else 1
     return pack, share_out(ctx.properties, sizes, pack=pack, loads=LOADS, split=True)
 
 

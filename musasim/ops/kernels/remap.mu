@@ -7,8 +7,8 @@ extern "C" __global__ void remap(T* out, const T* x, const Index* tables, const 
 #pragma unroll
         for (int axis = rank - 1; axis >= 0; axis--) {
             const Index coordinate = split_off(rest, axes.extents[axis]);
-            const Index table = Index(axes.tables[axis]);
-            from += (table < 0 ? coordinate : tables[table + coordinate]) * Index(axes.strides[axis]);
+            const Index table = Index(axes.tables[axis]), stride = Index(axes.strides[axis]);
+            from += (table < 0 ? coordinate : tables[table + coordinate]) * stride;
         }
         store_pack(out + i * PACK, load_pack<PACK>(x + from));
     }

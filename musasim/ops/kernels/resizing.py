@@ -79,7 +79,9 @@ def resize(
 
     if mode == "nearest" or not moved:
         tables = [
-            np.clip(ROUNDINGS[nearest](moved[axis]), 0, length - 1) if axis in moved else None
+            np.clip(ROUNDINGS[nearest](_snapped(moved[axis])), 0, length - 1)
+            if axis in moved
+            else None
             for axis, length in enumerate(x.shape)
         ]
         remap(ctx, out, x, tables)
@@ -131,6 +133,13 @@ def _positions(
         case "half_pixel_symmetric":
             return length / 2 * (1 - count / (scale * length)) + (i + 0.5) / scale - 0.5
     return (i + 0.5) / scale - 0.5
+
+
+def _snapped(at: Array) -> Array:
+    """Scales come as float32, so 17 / 1.7 falls just short of 10; take it as the 10 it means."""
+    halves = np.round(at * 2) / 2
+    slack = np.minimum((np.abs(at) + 1) * np.finfo(np.float32).eps, 1e-3)
+    return np.where(np.abs(at - halves) <= slack, halves, at)
 
 
 def _taps(

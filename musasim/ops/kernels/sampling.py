@@ -104,9 +104,6 @@ def _taps(coordinate: Array, extent: int, taps: int, sampling: Any) -> list[tupl
     unit = coordinate + 1
     at = unit / 2 * (extent - 1) if align_corners else (unit * extent - 1) / 2
     at = np.where(at > -FARTHEST, np.minimum(at, FARTHEST), -FARTHEST)
-    if padding == "border":
-        margin = 0 if align_corners else 0.5
-        at = np.where(at < -margin, 0, np.where(at > extent - 1 + margin, extent - 1, at))
     first = np.rint(at) if taps == 1 else np.floor(at) - (taps // 2 - 1)
     result = []
     for tap in range(taps):

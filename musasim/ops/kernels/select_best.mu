@@ -39,8 +39,9 @@ select_best(T* values, Position* places, const T* x, i32 k, const Lines lines) {
         for (int rank = 0;;) {
             const Candidate winner = join_lanes(team, mine, join);
             if (team.active && team.lane == 0) {
-                places[first_out + rank * team.stride] = Position(winner.place);
-                if (values) values[first_out + rank * team.stride] = line[winner.place * team.stride];
+                const Index to = first_out + rank * team.stride;
+                places[to] = Position(winner.place);
+                if (values) values[to] = line[winner.place * team.stride];
             }
             if (++rank == k) break;
 

@@ -17,13 +17,15 @@ transpose(T* out, const T* x, const Walk walk, const Plane plane) {
         const Index row = split_off(rest, plane.row_tiles) * TILE;
         const Index rows = Index(plane.rows) - row, columns = Index(plane.columns) - column;
         locate(walk, rest, at);
+        const T* from = x + at[1] + column + lane;
+        T* to = out + at[0] + row + lane;
 
         Pack<T, PACK> packs[TILE / down] = {};
 #pragma unroll
         for (int i = 0; i < TILE / down; i++) {
             const int r = line + i * down;
             if (r < rows && lane < columns)
-                packs[i] = load_pack<PACK>(x + at[1] + (row + r) * Index(plane.x_row) + column + lane);
+                packs[i] = load_pack<PACK>(from + (row + r) * Index(plane.x_row));
         }
 #pragma unroll
         for (int i = 0; i < TILE / down; i++)
@@ -37,7 +39,7 @@ transpose(T* out, const T* x, const Walk walk, const Plane plane) {
 #pragma unroll
             for (int e = 0; e < PACK; e++) pack.at[e] = tile[lane + e][c];
             if (c < columns && lane < rows)
-                store_pack(out + at[0] + (column + c) * Index(plane.out_column) + row + lane, pack);
+                store_pack(to + (column + c) * Index(plane.out_column), pack);
         }
         __syncthreads();
     }

@@ -62,7 +62,7 @@ def test_a_maximum_keeps_nan_and_minus_infinity(check):
 
 
 @given(
-    st.lists(st.sampled_from([0.25, 0.6, 1, 1.5, 2]), min_size=1, max_size=3),
+    st.lists(st.sampled_from([0.25, 0.625, 1, 1.5, 2]), min_size=1, max_size=3),
     st.sampled_from(["nearest", "linear", "cubic"]),
     st.sampled_from(
         ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
@@ -95,6 +95,19 @@ def test_grid_sample(check, mode, extents):
     x = normal((2, 2, *extents))
     grid = 1.5 * normal((2, *[1] * (len(extents) - 1), 6, len(extents)))
     for padding, align in itertools.product(["zeros", "border", "reflection"], [False, True]):
+        if (mode, padding) == ("cubic", "border"):
+            continue  # The reference differs from onnxruntime and PyTorch; see the next test.
         both = {"mode": mode, "align_corners": align}
         expected = reference("GridSample", {"x": x, "grid": grid}, padding_mode=padding, **both)
         check(kernels.grid_sample, expected, x, grid, padding=padding, **both)
+
+
+def test_a_border_repeats_the_edge_under_each_cubic_tap(check):
+    x, grid = np.array([[[0, 32, 0]]], "f4"), np.array([[[-1.5], [-9]]], "f4")
+    options = {"mode": "cubic", "padding": "border", "align_corners": True}
+    check(kernels.grid_sample, np.array([[[-3, 0]]], "f4"), x, grid, **options)
+
+
+def test_a_scale_that_float32_cannot_hold_still_lands_on_whole_places(check):
+    x, options = np.arange(20), {"coordinates": "asymmetric", "nearest": "floor"}
+    check(kernels.resize, np.arange(34) * 10 // 17, x, [float(np.float32(1.7))], **options)
