@@ -105,6 +105,14 @@ def test_a_passing_disturbance_is_reported_but_fails_nothing(matrix, faulty):
     assert report["rows"][0]["first_gbps"] < 0.3 * report["rows"][0]["gbps"]
 
 
+def test_a_passing_failure_is_not_forgiven(matrix, faulty):
+    profile = faulty({"kind": "link_down", "host": 1, "nic": 0, "duration": "0.1 s"})
+    report = matrix("--sim", profile, "--nodes", "2", *SMALL)
+    assert not report["healthy"]
+    assert "in one try of two" in report["rows"][0]["error"]
+    assert "GPU" not in named(report)[0]
+
+
 def test_a_cluster_that_is_slow_all_over_is_found_by_its_expectation(matrix):
     slow = ("--sim", "s5000", "--nodes", "3", "--set", "nic.link_rate=100 Gb/s", *SMALL)
     assert matrix(*slow)["healthy"]

@@ -92,10 +92,12 @@ def _try_nic(rank: Rank, nic: NicEntry) -> Finding:
             return Finding("loopback", nic.name, "skipped", "no port is active")
         try:
             _loop_both_ways(rank, region, nic.active_port.number)
+        except _WrongBytesError as error:
+            mend = "Take this NIC out of service; check the IOMMU and the kernel log (dmesg)"
+            return Finding("loopback", nic.name, "failed", str(error), mend)
         except MusasimError as error:
             mend = "Some NICs have no loopback; test this one against a peer with ib_write_bw"
-            wrong = isinstance(error, _WrongBytesError)
-            return Finding("loopback", nic.name, "failed" if wrong else "warning", str(error), mend)
+            return Finding("loopback", nic.name, "warning", str(error), mend)
     return Finding("loopback", nic.name, "ok", "RDMA writes of host memory arrive intact")
 
 

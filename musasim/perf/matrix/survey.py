@@ -85,16 +85,18 @@ class _Coordinator:
             return expected, slow
 
         again = self._measure("Measuring the slow cells again", _quiet_rounds(judge(first)[1]))
-        readings = first | {p: again[p] for p in again if again[p].gbps > first[p].gbps}
+        readings = first | {path: _standing(first[path], again[path]) for path in again}
         expected, slow = judge(readings)
 
         def cell(path: Path, reading: Reading, kind: Kind) -> Cell:
             short = falls_short(reading, expected[kind], settings.tolerance)
-            first_gbps = first[path].gbps if path in again else None
+            first_gbps = first[path].gbps if path in again and not reading.error else None
             return Cell(path, reading, expected[kind], kind in modelled, short, first_gbps)
 
-        # Host memory should do at least what GPU memory was expected to.
-        kinds = {path.in_host_memory(): path.kind for path in slow}
+        # Host memory should do at least what GPU memory was expected to. That proves nothing
+        # about a fault that comes and goes.
+        passing = {path for path in again if bool(first[path].error) != bool(again[path].error)}
+        kinds = {path.in_host_memory(): path.kind for path in slow if path not in passing}
         untried = [path for path in kinds if path not in readings]
         controls = self._measure("Trying them with host memory", _quiet_rounds(untried))
         for peer in range(1, self._rank.size):
@@ -142,6 +144,13 @@ class _Coordinator:
             )
             found.update(zip(paths, (Reading(*answer) for answer in answers), strict=True))
         return found.items()
+
+
+def _standing(first: Reading, second: Reading) -> Reading:
+    """The better of two rates, since other traffic can slow one. A failure is never noise."""
+    if bool(first.error) != bool(second.error):
+        return Reading(error=f"in one try of two, {first.error or second.error}")
+    return max(first, second, key=lambda reading: reading.gbps)
 
 
 def _quiet_rounds(paths: Sequence[Path]) -> list[plan.Round]:
