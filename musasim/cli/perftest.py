@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import sys
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from musasim import __version__
 from musasim.perf.perftest.errors import PerftestError, Refusal
 from musasim.perf.perftest.options import usage
 from musasim.perf.perftest.parsing import parse_command
 from musasim.perf.perftest.settings import Settings
+
+if TYPE_CHECKING:
+    from musasim.launch import Options
 
 UPSTREAM_VERSION = "6.29"
 
@@ -44,15 +47,15 @@ def _run(settings: Settings, given: dict[str, Any]) -> None:
     from musasim.perf.perftest.printer import Printer, check_limits
     from musasim.perf.perftest.session import Session
 
-    simulation = simulated_options(
-        {
-            "sim": given.get("sim"),
-            "overrides": parse_overrides(given.get("set", ())),
-            "seed": given.get("seed", 0),
-            "trace": given.get("trace"),
-            "timing_only": given.get("timing_only", False),
-        }
-    )
+    options: Options = {
+        "sim": given.get("sim"),
+        "overrides": parse_overrides(given.get("set", ())),
+        "seed": given.get("seed", 0),
+        "trace": given.get("trace"),
+    }
+    if "timing_only" in given:
+        options["timing_only"] = True
+    simulation = simulated_options(options)
     if simulation is not None:
         settings = replace(settings, server=settings.server or "simulated")
         print(BACKEND_LABELS["simulated"], file=sys.stderr)

@@ -77,4 +77,6 @@ def play_both_ends(settings: Settings, observer: Observer, options: launch.Optio
         session = Session(rank, own, observer if is_client else Observer())
         return session.run(rank.channel(SERVER if is_client else CLIENT))
 
+    # The times are the same without the bytes, which can be many gigabytes.
+    options = {"timing_only": not settings.needs_bytes, **options}
     return launch.run(end, ranks=2, **options)[CLIENT]

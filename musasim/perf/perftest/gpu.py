@@ -8,9 +8,9 @@ from contextlib import ExitStack
 
 from musasim.interface.device import Device
 from musasim.interface.errors import UsageError
+from musasim.interface.inventory import Route
 from musasim.interface.memory import DeviceBuffer, DmaBuf, HostBuffer
 from musasim.interface.nic import Nic
-from musasim.interface.pci import PciPlace
 from musasim.interface.rank import Rank
 from musasim.perf.perftest.errors import PerftestError, upstream_says
 from musasim.perf.perftest.layout import PAGE, round_up
@@ -103,25 +103,15 @@ def find_gpu(rank: Rank, memory: GpuMemory) -> Device:
 def describe_path(device: Device, nic: Nic, nics: Sequence[Nic]) -> str | None:
     """How the NIC reaches the GPU, and which NIC would be nearer. None if the host won't tell."""
     gpu = device.properties.pci
-    if not gpu.bridges or not nic.properties.pci.bridges:
+    route = Route.between(nic.properties.pci, gpu)
+    if route is Route.UNKNOWN:
         return None
-
-    def nearness(other: Nic) -> tuple[int, bool]:
-        return other.properties.pci.nearness(gpu)
-
-    text = f"{nic} reaches GPU {device.ordinal} {_way(nic.properties.pci, gpu)}."
-    nearest = max([nic, *(other for other in nics if other.port().state == "ACTIVE")], key=nearness)
-    if nearest is nic:
+    text = f"{nic} reaches GPU {device.ordinal} {route.value}."
+    active = [other for other in nics if other.port().state == "ACTIVE"]
+    nearest = max([nic, *active], key=lambda other: other.properties.pci.nearness(gpu))
+    shorter = Route.between(nearest.properties.pci, gpu)
+    if shorter is route:
         return text
     return (
-        f"{text} That can cost half the bandwidth or more. {nearest} is nearer, "
-        f"{_way(nearest.properties.pci, gpu)}: try -d {nearest}."
+        f"{text} That can cost bandwidth; {nearest} reaches it {shorter.value}: try -d {nearest}."
     )
-
-
-def _way(nic: PciPlace, gpu: PciPlace) -> str:
-    shared, same_socket = nic.nearness(gpu)
-    if shared > 1:
-        return "through a PCIe switch"
-    known = nic.numa_node is not None and gpu.numa_node is not None
-    return "across the sockets" if known and not same_socket else "through the CPU's root complex"

@@ -109,6 +109,10 @@ def shape(
     # Small messages walk through a page, so that they do not all fight for one cache line.
     stride = round_up(size + layout.header, layout.cache_line)
     walks = not settings.latency and size <= layout.page // 2
+    slots = max(1, layout.page // stride) if walks else 1
+    if settings.post_list > 1:
+        # As upstream's, a list of requests is aimed once and never moved.
+        slots = max(count for count in range(1, slots + 1) if settings.post_list % count == 0)
     timed = settings.duration is not None and not settings.infinite
     return Shape(
         op=operation(settings),
@@ -120,7 +124,7 @@ def shape(
         depth=settings.tx_depth,
         signal_every=settings.cq_mod,
         post_list=settings.post_list,
-        slots=max(1, layout.page // stride) if walks else 1,
+        slots=slots,
         stride=stride if walks else 0,
         layout=layout,
     )

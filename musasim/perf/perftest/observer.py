@@ -32,7 +32,7 @@ class Observer:
     def warn(self, *lines: str) -> None:
         """Lines that upstream prints on standard error."""
 
-    def note(self, text: str) -> None:
+    def note(self, remark: str) -> None:
         """Something that upstream does not say."""
 
     def listening(self) -> None:

@@ -16,6 +16,9 @@ _SLOWEST_MESSAGE = 100e-6
 _SLOWEST_PEAK_PAIR = 20e-9
 _SLOWEST_FILL_A_SECOND = 50e6
 
+_SHORTEST_WAIT = 1e-4
+"""Less might be lost in the clock's rounding, and be waited for again and again."""
+
 
 class Patience:
     """A deadline that starts again whenever the peer's requests are seen to arrive.
@@ -30,7 +33,7 @@ class Patience:
         self._seconds = seconds
         self._unseen = unseen
         # A query may cost a firmware command, and the loop visits every QP in turn anyway.
-        self._watched = [*qps[:1], *qps[1:][-1:]]
+        self._watched = [qps[0], qps[-1]] if len(qps) > 1 else qps
         self._arrivals = self._sample()
         self._last_sign = rank.now()
 
@@ -43,7 +46,7 @@ class Patience:
         if (arrivals := self._sample()) != self._arrivals:
             self._arrivals, self._last_sign, self._unseen = arrivals, self._rank.now(), 0
         left = self._seconds + self._unseen - self.silent_seconds
-        if left < 1e-4:
+        if left < _SHORTEST_WAIT:
             return 0
         return min(left, self._seconds / 4) if self._watched else left
 

@@ -39,8 +39,8 @@ class Printer(Observer):
         for line in lines:
             print(line, file=sys.stderr, flush=True)
 
-    def note(self, text: str) -> None:
-        self.warn(f"note: {text}")
+    def note(self, remark: str) -> None:
+        self.warn(f"note: {remark}")
 
     def listening(self) -> None:
         self._frame(text.BANNER)

@@ -53,8 +53,8 @@ class Session:
 
     def _announce(self) -> None:
         settings, observer = self._settings, self._observer
-        if settings.verify and self._rank.timing_only:
-            raise UsageError("--verify checks the bytes, and --timing-only moves none; pick one")
+        if settings.needs_bytes and self._rank.timing_only:
+            raise UsageError("--verify, -R and -z need the bytes; leave --timing-only out")
         if settings.unsorted and settings.counted and settings.iterations > MOST_STAMPS:
             raise UsageError(
                 f"-U keeps the order of up to {MOST_STAMPS} samples; lower -n or use -H"

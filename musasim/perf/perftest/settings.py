@@ -159,6 +159,11 @@ class Settings:
         return few and not self.no_peak and not self.latency
 
     @property
+    def needs_bytes(self) -> bool:
+        """Whether anything reads what RDMA carries."""
+        return self.verify or self.cm_control
+
+    @property
     def sizes(self) -> list[int]:
         if not self.all_sizes:
             return [self.size]

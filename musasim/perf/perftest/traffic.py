@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 from musasim.interface.errors import DeadlineError
 from musasim.interface.nic import OnTick, Ready
@@ -55,13 +56,7 @@ class Traffic:
     ) -> StreamResult:
         settings = self._settings
         pattern = StreamPattern(
-            op=shape.op,
-            size=shape.size,
-            iterations=shape.iterations,
-            duration=shape.duration,
-            margin=shape.margin,
-            inline=shape.inline,
-            timeout=self._timeout(shape),
+            **self._common(shape),
             lanes=self._lanes,
             sends=settings.sends,
             receives=settings.receives,
@@ -82,13 +77,7 @@ class Traffic:
 
     def ping_pong(self, shape: Shape, ready: Ready | None) -> PingPongResult:
         pattern = PingPongPattern(
-            op=shape.op,
-            size=shape.size,
-            iterations=shape.iterations,
-            duration=shape.duration,
-            margin=shape.margin,
-            inline=shape.inline,
-            timeout=self._timeout(shape),
+            **self._common(shape),
             lane=self._lanes[0],
             # Upstream's server starts a ping-pong of writes, and its client any other.
             starts=self._settings.drives != (self._settings.verb == "write"),
@@ -96,10 +85,13 @@ class Traffic:
         with self._explaining(shape):
             return self._adapter.nic.ping_pong(pattern, ready=ready)
 
-    def _timeout(self, shape: Shape) -> float:
-        """Nothing completes until every QP is most of the way to its next signalled request."""
+    def _common(self, shape: Shape) -> dict[str, Any]:
+        """The fields that both kinds of pattern have."""
+        # Nothing completes until every QP is most of the way to its next signalled request.
         unsignalled = len(self._lanes) * shape.signal_every * shape.size
-        return self._settings.timeout + slowest_transfer(unsignalled, self._adapter.port.rate)
+        timeout = self._settings.timeout + slowest_transfer(unsignalled, self._adapter.port.rate)
+        names = ("op", "size", "iterations", "duration", "margin", "inline")
+        return {name: getattr(shape, name) for name in names} | {"timeout": timeout}
 
     @contextmanager
     def _explaining(self, shape: Shape) -> Iterator[None]:

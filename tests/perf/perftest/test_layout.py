@@ -29,6 +29,7 @@ def test_align_starts_each_buffer_on_a_page():
 def test_small_messages_walk_through_a_page():
     found = shape_of("ib_write_bw -s 100")
     assert (found.op, found.stride, found.slots, found.signal_every) == (Op.WRITE, 128, 32, 100)
+    assert shape_of("ib_write_bw -s 100 -l 100").slots == 25
     assert shape_of("ib_write_bw -s 2049").slots == shape_of("ib_write_lat").slots == 1
 
 

@@ -104,6 +104,31 @@ def test_a_duration_and_a_count_agree():
         assert rows(f"{tool} -D 1")[0].mean_us == pytest.approx(rows(tool)[0].mean_us, rel=0.01)
 
 
+@pytest.mark.parametrize("tool", PERFTEST_TOOLS)
+def test_a_run_far_longer_than_any_deadline_ends_well(tool):
+    (row,) = rows(f"{tool} -n 4000000000")
+    assert row.iterations == 4 * 10**9 and row.seconds > 100
+
+
+@pytest.mark.parametrize("tool", PERFTEST_TOOLS)
+def test_moving_the_bytes_changes_no_figure(tool):
+    assert rows(tool, timing_only=False) == rows(tool)
+
+
+def test_rdma_cm_changes_no_figure():
+    for option in ("-R", "-z"):
+        assert rows(f"ib_read_bw {option}")[0].gbps == pytest.approx(rows("ib_read_bw")[0].gbps)
+
+
+@pytest.mark.parametrize("dead", [0, 1])
+@pytest.mark.parametrize(
+    "line", ["ib_write_bw -R", "ib_send_bw -R", "ib_send_bw", "ib_read_lat -z"]
+)
+def test_a_peer_that_dies_in_the_run(line, dead):
+    error = failure(f"{line} -D 100", faults=[Fault("rank_dead", rank=dead, at=2.0)])
+    assert "peer" in str(error)
+
+
 def test_align_removes_the_cost_of_odd_sizes():
     line = "ib_write_bw -s 7408 -q 4 --use_musa=0"
     assert rows(f"{line} --align")[0].gbps > 1.2 * rows(line)[0].gbps
@@ -124,7 +149,7 @@ def test_upstreams_notices(simulated):
 def test_a_far_gpu_gets_the_nearest_nic_named(simulated):
     assert "try -d mlx5_5" in simulated("ib_write_bw --use_musa=5").stderr
     near = simulated("ib_write_bw --use_musa=5 -d mlx5_5").stderr
-    assert "through a PCIe switch" in near and "try -d" not in near
+    assert "through PCIe switches alone" in near and "try -d" not in near
 
 
 def test_a_seed_repeats_to_the_bit(simulated):
@@ -149,7 +174,7 @@ def test_the_environment_can_ask_for_the_simulator(command, monkeypatch, tmp_pat
         ("-i 2", ["Unable to query port 2"]),
         ("-x 40", ["has no GID 40", "RoCE v2"]),
         ("--set nic.link_rat=1", ["nic.link_rate"]),
-        ("--verify --timing-only", ["pick one"]),
+        ("--verify --timing-only", ["leave --timing-only out"]),
         ("--out_json --out_json_file=no/such/folder", ["cannot write no/such/folder"]),
     ],
 )
