@@ -92,7 +92,7 @@ def main(argv: list[str]) -> int:
         seconds = plan.time()
         if file is not None:
             write_arrays(file, dict(zip(model.outputs, plan.read(), strict=True)))
-        repeats = MEASURED_REPEATS if rank.backend == "hardware" else 1
+        repeats = MEASURED_REPEATS if device.times_are_real else 1
         if repeats > 1:
             seconds = plan.time(repeats)
         steps = plan.profile(repeats)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from musasim.interface.errors import UsageError
 from musasim.ops.dtypes import DType
@@ -38,9 +40,19 @@ def check_shape(shape: Sequence[int], dtype: DType) -> None:
         )
 
 
+@functools.cache
+def installed_memory() -> int:
+    """This machine's, or this container's if that is less."""
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    try:
+        return min(physical, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):
+        return physical
+
+
 def check_host_memory(what: str, nbytes: int) -> None:
     """Refuse what would make the kernel end this process for want of memory."""
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    installed = installed_memory()
     if nbytes > installed // 2:
         raise UsageError(
             f"{what} would take {format_bytes(nbytes)}, past the limit of half of this machine's "

@@ -7,8 +7,11 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from musasim.interface.device import Device
 from musasim.interface.errors import OutOfMemoryError, UnsupportedError, UsageError
+from musasim.interface.kernel import Cost, Scalar
 from musasim.interface.memory import DeviceBuffer
 from musasim.interface.resource import Resource
 from musasim.ops.arena import Block, place
@@ -129,6 +132,7 @@ class Plan(Resource):
 
     def time(self, repeats: int = 1) -> float:
         """Launch the model, and give the device's seconds for one launch."""
+        self._stream.synchronize()
         return self._timed(self.launch, repeats) / repeats
 
     def profile(self, repeats: int = 10) -> list[StepTime]:
@@ -183,7 +187,6 @@ class Plan(Resource):
     def _timed(self, work: Callable[[], None], repeats: int = 1) -> float:
         if repeats < 1:
             raise UsageError(f"the number of repeats must be 1 or more, not {repeats}")
-        self._stream.synchronize()
         with self._stream.record() as start:
             for _ in range(repeats):
                 work()
@@ -191,7 +194,7 @@ class Plan(Resource):
                 return end.seconds_since(start)
 
     def _step_time(self, stage: Stage, queue: list[Callable[[], None]], repeats: int) -> StepTime:
-        costs = [call.kernel.cost_of(_buffers(call)) for call in stage.calls]
+        costs = [_cost(call) for call in stage.calls]
         estimates = [found for cost in costs if (found := self._stream.device.estimate(cost))]
         if estimates:
             seconds = sum(estimate.seconds for estimate in estimates)
@@ -237,6 +240,17 @@ def _launch_all(queue: Sequence[Callable[[], None]]) -> None:
 
 def _buffers(call: Call) -> list[object]:
     return [arg.buffer if isinstance(arg, Tensor) else arg for arg in call.args]
+
+
+def _cost(call: Call) -> Cost:
+    """A cost takes scalars as the stream would pass them on."""
+    pairs = zip(call.kernel.params, _buffers(call), strict=True)
+    return call.kernel.cost_of(
+        [
+            np.array(arg, param.dtype)[()] if isinstance(param, Scalar) else arg
+            for param, arg in pairs
+        ]
+    )
 
 
 def _lifetimes(lowering: Lowering) -> dict[Storage, Block]:

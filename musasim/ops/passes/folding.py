@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+import operator
+
 from musasim.ops.dtypes import is_float
 from musasim.ops.operators import elementwise as each
 from musasim.ops.operators.elementwise import ELEMENTWISE, scalar_of
-from musasim.ops.operators.movement import RESHAPE, TRANSPOSE, reshape, transpose
+from musasim.ops.operators.movement import PAD, RESHAPE, TRANSPOSE, reshape, transpose
 from musasim.ops.operators.products import CONV, DECONV, epilogue_for
 from musasim.ops.passes.program import Program, arguments, either_order, made_by
 from musasim.ops.registry import Operand
@@ -13,13 +16,15 @@ from musasim.ops.values import Step, Value
 
 
 def simplify(program: Program, step: Step) -> Operand | None:
-    """Drop a multiplication by 1, and join reshapes and transpositions that follow each other."""
+    """Drop a multiplication by 1; join reshapes, transpositions, and a pad to its convolution."""
     result = step.outputs[0]
     if step.operator is RESHAPE and (inner := made_by(step.inputs[0], RESHAPE)):
         return reshape(inner.operands[0], result.shape)
     if step.operator is TRANSPOSE and (inner := made_by(step.inputs[0], TRANSPOSE)):
         first = inner.attributes["perm"]
         return transpose(inner.operands[0], [first[axis] for axis in step.attributes["perm"]])
+    if step.operator is CONV and (padded := _with_padding_inside(step)):
+        return padded
     for x, factor in either_order(result, "mul"):
         if x.shape == result.shape and scalar_of(factor) == 1:
             return x
@@ -56,6 +61,24 @@ def fold_into_convolution(program: Program, step: Step) -> Operand | None:
         extras = [] if bias is None else [bias]
         return conv.operator.result(source, folded, None, None, *extras, **attributes)
     return None
+
+
+def _with_padding_inside(conv: Step) -> Operand | None:
+    """TensorFlow's exporters pad with zeros first, which a convolution does for nothing."""
+    padding = made_by(conv.inputs[0], PAD)
+    if padding is None or conv.inputs[2] is not None:
+        return None
+    starts, ends = padding.attributes["starts"], padding.attributes["ends"]
+    with_zeros = padding.attributes["mode"] == "constant" and padding.attributes["value"] == 0
+    if not with_zeros or min(starts + ends) < 0 or any(starts[:2] + ends[:2]):
+        return None
+    window = conv.attributes["window"]
+    window = dataclasses.replace(
+        window,
+        starts=tuple(map(operator.add, window.starts, starts[2:])),
+        ends=tuple(map(operator.add, window.ends, ends[2:])),
+    )
+    return CONV.result(padding.inputs[0], *conv.inputs[1:], **{**conv.attributes, "window": window})
 
 
 def _by_channel(given: Operand, x: Value) -> bool:

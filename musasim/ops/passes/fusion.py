@@ -19,7 +19,7 @@ from musasim.ops.registry import Operand
 from musasim.ops.values import Step, Value
 
 MOST_OPERANDS = 10
-LONGEST_EXPRESSION = 96
+LONGEST_EXPRESSION = 64
 # A broadcast result is computed again for every copy, which pays only if that is this cheap.
 CHEAP = 4
 

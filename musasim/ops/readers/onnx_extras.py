@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from musasim.interface.errors import UsageError
-from musasim.ops.dtypes import FLOAT32
+from musasim.ops.dtypes import FLOAT32, compute_type
 from musasim.ops.operators import creation, indexing, movement, products, quantization, reductions
 from musasim.ops.operators import elementwise as each
 from musasim.ops.operators.checks import one_axis, require_choice, require_rank
 from musasim.ops.operators.einsum import einsum
 from musasim.ops.operators.windows import average_pool
-from musasim.ops.readers import onnx_operators  # noqa: F401 - its entries are built on here
+from musasim.ops.readers import onnx_operators, onnx_places  # noqa: F401 - they fill the table
 from musasim.ops.readers.onnx_table import MEANINGS, means, number
 from musasim.ops.registry import Operand
 from musasim.ops.values import Value
@@ -92,33 +92,36 @@ def _group_norm(
 @means("LpNormalization")
 def _lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Operand:
     require_choice("norm", str(p), ("1", "2"))
-    norm = (reductions.reduce_l1 if p == 1 else reductions.reduce_l2)(x, axis, keepdims=True)
-    return each.where(each.equal(norm, 0), 0, each.div(x, norm))
+    wide = each.cast(x, compute_type(x.dtype))
+    norm = (reductions.reduce_l1 if p == 1 else reductions.reduce_l2)(wide, axis, keepdims=True)
+    return each.cast(each.where(each.equal(norm, 0), 0, each.div(wide, norm)), x.dtype)
 
 
 @means("LRN")
 def _local_response_norm(
     x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Operand:
-    planes = movement.reshape(each.square(x), (x.shape[0], 1, x.shape[1], math.prod(x.shape[2:])))
+    wide = each.cast(x, compute_type(x.dtype))
+    planes = movement.reshape(wide, (x.shape[0], 1, x.shape[1], math.prod(x.shape[2:])))
     pads = ((size - 1) // 2, 0, size // 2, 0)
-    mean = average_pool(planes, (size, 1), pads=pads, count_include_pad=True)
-    return each.div(
-        x, each.power(each.add(each.mul(movement.reshape(mean, x.shape), alpha), bias), beta)
-    )
+    mean = average_pool(each.square(planes), (size, 1), pads=pads, count_include_pad=True)
+    divisor = each.power(each.add(each.mul(movement.reshape(mean, x.shape), alpha), bias), beta)
+    return each.cast(each.div(wide, divisor), x.dtype)
 
 
 @means("ReduceLogSum")
 def _log_sum(x: Value, *axes: Any, **how: Any) -> Operand:
-    return each.log(_reduced("ReduceSum", x, *axes, **how))
+    wide = each.cast(x, compute_type(x.dtype))
+    return each.cast(each.log(_reduced("ReduceSum", wide, *axes, **how)), x.dtype)
 
 
 @means("ReduceLogSumExp")
 def _log_sum_exp(x: Value, *axes: Any, **how: Any) -> Operand:
-    largest = _reduced("ReduceMax", x, *axes, **{**how, "keepdims": 1})
+    wide = each.cast(x, compute_type(x.dtype))
+    largest = _reduced("ReduceMax", wide, *axes, **{**how, "keepdims": 1})
     shift = each.where(each.equal(each.abs_(largest), math.inf), 0, largest)
-    total = each.log(_reduced("ReduceSum", each.exp(each.sub(x, shift)), *axes, **how))
-    return each.add(total, movement.reshape(shift, total.shape))
+    total = each.log(_reduced("ReduceSum", each.exp(each.sub(wide, shift)), *axes, **how))
+    return each.cast(each.add(total, movement.reshape(shift, total.shape)), x.dtype)
 
 
 def _reduced(name: str, *inputs: Any, **attributes: Any) -> Operand:
