@@ -71,8 +71,10 @@ def test_more_queue_pairs_never_slow_an_aligned_stream(traffic, more):
 @given(traffics(most_qps=8), st.integers(1, 300))
 def test_a_deeper_window_never_slows_an_aligned_stream(traffic, more):
     depth = traffic.depth + more
-    # perftest cuts its moderation of 100 to the depth.
-    every = min(100, depth) if traffic.signal_every > 1 else 1
+    # perftest cuts its moderation of 100 to the depth. For reads that alone can cost: a batch of
+    # 17 needs two round trips where 16 may be in flight.
+    follows = traffic.signal_every > 1 and traffic.op is not Op.READ
+    every = min(100, depth) if follows else traffic.signal_every
     assert gbps(replace(traffic, depth=depth, signal_every=every)) >= gbps(traffic) * (1 - 1e-9)
 
 
