@@ -25,7 +25,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from musasim.interface.errors import ChannelError, UsageError
+from musasim.interface.errors import ChannelError, UnavailableError, UsageError
 from musasim.interface.rank import Rank
 from musasim.real import tcp
 from musasim.real.mesh import TOKEN_BYTES, Directory, Mesh
@@ -90,8 +90,25 @@ class _RankDiedError(ChannelError):
 
 
 def run_processes(program: Callable[[Rank], Result], ranks: int) -> list[Result]:
-    pickled = None if _fork_is_safe() else _pickle_program(program)
     processes: list[_Process] = []
+    try:
+        _start(program, ranks, processes)
+        return _gather(processes)
+    except BaseException:
+        for process in processes:
+            if process.status is None:
+                os.kill(process.pid, signal.SIGTERM)
+        raise
+    finally:
+        for process in processes:
+            process.pipe.close()
+            process.reap(10 * _GRACE)
+
+
+def _start(program: Program, ranks: int, processes: list[_Process]) -> None:
+    """Each process joins `processes` at once, so that a failure here still ends it."""
+    pickled = None if _fork_is_safe() else _pickle_program(program)
+    _flush()
     try:
         with ExitStack() as stack:
             listeners = [
@@ -103,23 +120,17 @@ def run_processes(program: Callable[[Rank], Result], ranks: int) -> list[Result]
                 _Seat(index, listener.fileno(), directory, os.getpid())
                 for index, listener in enumerate(listeners)
             ]
-            _flush()
             for seat in seats:
                 processes.append(_spawn(seat) if pickled else _fork(seat, program, listeners))
-        if pickled:
-            for seat, process in zip(seats, processes, strict=True):
-                with suppress(OSError):  # An early death is reported with the outcomes.
-                    process.pipe.send((seat, pickled))
-        return _gather(processes)
-    except BaseException:
-        for process in processes:
-            if process.status is None:
-                os.kill(process.pid, signal.SIGTERM)
-        raise
-    finally:
-        for process in processes:
-            process.pipe.close()
-            process.reap(10 * _GRACE)
+    except OSError as error:
+        raise UnavailableError(
+            f"cannot start {ranks} processes on this host: {error.strerror}. Ask for fewer ranks, "
+            "raise the limits (ulimit -n, -u), or use the simulator: --sim s5000"
+        ) from None
+    if pickled:
+        for seat, process in zip(seats, processes, strict=True):
+            with suppress(OSError):  # An early death is reported with the outcomes.
+                process.pipe.send((seat, pickled))
 
 
 def _gather(processes: Sequence[_Process]) -> list[Any]:
