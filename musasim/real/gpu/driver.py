@@ -21,8 +21,8 @@ from musasim.real.gpu.dialects import Dialect
 from musasim.real.gpu.library import Function, Library, shared_ffi
 
 _FAULT_MEND = (
-    "The fault lies in work queued earlier, and this process cannot use the GPU again until it "
-    "closes the rank. To find the kernel, run under `musasim emulate`"
+    "The fault lies in work queued earlier, and only a new process can use the GPU again. "
+    "To find the kernel, run under `musasim emulate`"
 )
 _MENDS: dict[int, str] = {
     Code.NOT_INITIALIZED: "A process forked after the driver started cannot use it; spawn one",
