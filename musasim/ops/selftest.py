@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -19,7 +20,7 @@ from musasim.interface.errors import (
     UnavailableError,
     UnsupportedError,
 )
-from musasim.interface.kernel import Kernel, Param, Scalar
+from musasim.interface.kernel import Kernel, Param, Scalar, Scratch
 from musasim.interface.stream import Extent
 from musasim.ops.context import Context, EagerContext
 from musasim.ops.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT8, Array
@@ -85,11 +86,12 @@ def relative_errors(got: Array, expected: Array, tolerance: float = 1) -> Array:
         bits = f"u{expected.itemsize}"
         return np.where(got.view(bits) == expected.view(bits), 0, np.inf)
     bound = tolerance * BOUNDS[expected.dtype]
+    finest = float(ml_dtypes.finfo(expected.dtype).smallest_subnormal)
     with np.errstate(all="ignore"):
         got, expected = got.astype(FLOAT64), expected.astype(FLOAT64)
         ordinary = np.abs(expected[np.isfinite(expected) & (expected != 0)])
         typical = np.median(ordinary) if ordinary.size else 0
-        errors = np.abs(got - expected) / (bound * (np.abs(expected) + typical))
+        errors = np.abs(got - expected) / (bound * (np.abs(expected) + typical) + finest)
     same = (got == expected) | (np.isnan(got) & np.isnan(expected))
     return np.where(same, 0, np.where(np.isnan(errors), np.inf, errors))
 
@@ -148,6 +150,8 @@ class _Checking(EagerContext):
             if param.writes and isinstance(arg, Tensor) and arg.size
         ]
         for number, got, wanted in results:
+            if isinstance(args[number - 1][0], Scratch):
+                got[:] = wanted
             errors = relative_errors(got, wanted, self._tolerance)
             worst = int(errors.argmax())
             self._outcome.error = max(self._outcome.error, float(errors[worst]))

@@ -100,3 +100,9 @@ def test_special_values_and_integers_must_match_exactly():
     assert not selftest.relative_errors(values, values).any()
     assert (selftest.relative_errors(np.roll(values, 1), values) > 1).all()
     assert selftest.relative_errors(np.array([2**60]), np.array([2**60 + 1]))[0] > 1
+
+
+def test_a_subnormal_may_round_either_way():
+    step = np.finfo("f2").smallest_subnormal
+    errors = selftest.relative_errors(np.array([13, 15], "f2") * step, np.full(2, 12 * step))
+    assert errors[0] <= 1 < errors[1]

@@ -62,6 +62,10 @@ def awkward(dtype: DType) -> Array:
     return np.append(np.array([0, 1, -1, 2, -2, 3, -7, 7, 8, 31, 32, 64, 100]).astype(dtype), ends)
 
 
+def awkward_pairs() -> Array:
+    return np.array(list(itertools.product(awkward(FLOAT32), repeat=2)))
+
+
 def _all_at_once(ctx: Context, results: Sequence[Expr], dtype: DType) -> None:
     """One kernel, with a result in each row, on every pair of awkward values."""
     expr = results[0]
@@ -126,7 +130,7 @@ def transposes(ctx: Context, rng: Generator) -> None:
         (FLOAT16, (136, 72), (1, 0)),
         (FLOAT32, (2, 67, 3, 35), (2, 3, 0, 1)),
         (UINT8, (3, 80, 48), (0, 2, 1)),
-        (INT64, (34, 50), (1, 0)),
+        (INT64, (35, 50), (1, 0)),
         (FLOAT16, (70_000, 3), (1, 0)),
     ):
         view = View.of(random(ctx, rng, shape, dtype)).permute(axes)
@@ -193,8 +197,7 @@ def reductions(ctx: Context, rng: Generator) -> None:
         (BOOL, (40, 2), [1], "max"),
     ):
         _reduce(ctx, random(ctx, rng, shape, dtype), axes, kind)
-    pairs = np.array(list(itertools.product(awkward(FLOAT32), repeat=2)))
-    _reduce(ctx, ctx.constant(pairs), [1], "max")
+    _reduce(ctx, ctx.constant(awkward_pairs()), [1], "max")
 
 
 @case
@@ -219,8 +222,10 @@ def softmaxes(ctx: Context, rng: Generator) -> None:
         values[0, 1::2] = -np.inf
         x = ctx.constant(convert(values, dtype))
         kernels.softmax(ctx, ctx.empty(shape, dtype), x, 1, log=log)
-    pairs = ctx.constant(np.array(list(itertools.product(awkward(FLOAT32), repeat=2))))
-    kernels.softmax(ctx, ctx.empty(pairs.shape, FLOAT32), pairs, 1)
+    # Only the wider rows are enough to take the path that holds them in registers.
+    for rows in (ctx.constant(np.tile(awkward_pairs(), times)) for times in (1, 2)):
+        for log in (False, True):
+            kernels.softmax(ctx, ctx.empty(rows.shape, FLOAT32), rows, 1, log=log)
 
 
 @case

@@ -54,16 +54,21 @@ template <int Across, class Work> DEVICE void for_each_line(const Lines& lines, 
 // Calls use(load(i), i) for i from `first` to `end`, with several loads in flight at once.
 template <class Load, class Use>
 DEVICE void for_each_load(Index first, Index end, Index step, Load load, Use use) {
+    decltype(load(first)) loaded[IN_FLIGHT];
     Index i = first;
     for (; i + (IN_FLIGHT - 1) * step < end; i += IN_FLIGHT * step) {
-        decltype(load(i)) loaded[IN_FLIGHT];
 #pragma unroll
         for (int u = 0; u < IN_FLIGHT; u++) loaded[u] = load(i + u * step);
 #pragma unroll
         for (int u = 0; u < IN_FLIGHT; u++) use(loaded[u], i + u * step);
     }
-#pragma unroll 1
-    for (; i < end; i += step) use(load(i), i);
+    if (i >= end) return;
+    // In the last batch a load past the end repeats the first, so that none waits behind a branch.
+#pragma unroll
+    for (int u = 0; u < IN_FLIGHT - 1; u++) loaded[u] = load(i + u * step < end ? i + u * step : i);
+#pragma unroll
+    for (int u = 0; u < IN_FLIGHT - 1; u++)
+        if (i + u * step < end) use(loaded[u], i + u * step);
 }
 
 template <class Of> DEVICE Of shuffle_xor(Of value, int distance) {

@@ -27,8 +27,8 @@ LINES = struct(count=INT64, length=INT64, span=INT64, inner=DIVISOR, parts=DIVIS
 LARGEST_TEAM = 1024
 # The loads that a lane has in flight; narrow ones take twice as many to keep the memory busy.
 IN_FLIGHT = 4
-# Neighbouring columns that a block takes at least, so that its reads are whole cache lines.
-COLUMNS_TOGETHER = 32
+# Neighbouring packs of columns that a block takes at least, so that it reads whole cache lines.
+COLUMNS_TOGETHER = 16
 # Lines are cut into parts until each processor has this many blocks...
 BLOCKS_PER_PROCESSOR = 4
 # ...or a lane has no more than this many loads to make, which a second launch would outweigh.
@@ -99,7 +99,9 @@ def share_out(
     rows = inner == 1
     steps, count = (ceil_div(length, pack), outer) if rows else (length, outer * inner // pack)
     most_threads = min(most_lanes, device.threads_per_block) if rows else THREADS
-    together = 1 if rows else min(next_power_of_two(inner // pack), COLUMNS_TOGETHER)
+    narrow = pack <= 2
+    widest = 4 * COLUMNS_TOGETHER if narrow else COLUMNS_TOGETHER
+    together = 1 if rows else min(next_power_of_two(inner // pack), widest)
     spare = device.processors * device.threads_per_processor // (2 * count)
     ragged = pack if rows and length % pack else 0
     wanted = max(ceil_div(steps, loads), min(steps, spare, THREADS), 2 * ragged)
@@ -123,7 +125,7 @@ def share_out(
         parts=divisor(parts),
     )
     size = outer * length * inner
-    in_flight = 1 if size < SMALL else IN_FLIGHT if pack > 2 else 2 * IN_FLIGHT
+    in_flight = 1 if size < SMALL else 2 * IN_FLIGHT if narrow else IN_FLIGHT
     return Teams(
         Style(rows, threads, device.warp_size, in_flight, ragged, index_type(size)),
         lanes,

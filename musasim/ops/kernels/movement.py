@@ -139,8 +139,10 @@ def _transpose(ctx: Context, to: View, origin: View, dense: int) -> None:
     others = [axis for axis in range(len(to.shape) - 1) if axis != dense]
     extents = [to.shape[axis] for axis in others]
     strides = [[view.strides[axis] for axis in others] for view in (to, origin)]
-    jumps = [to.offset, origin.offset, to.strides[dense], origin.strides[-1]]
-    pack = pack_size([to.tensor, origin.tensor], rows, columns, *jumps, *strides[0], *strides[1])
+    packs = (
+        pack_size([origin.tensor], columns, origin.offset, origin.strides[-1], *strides[1]),
+        pack_size([to.tensor], rows, to.offset, to.strides[dense], *strides[0]),
+    )
     tile = 32 if to.dtype.itemsize == 8 else 64
     rank = max(len(others), 2)
     walk = make_walk(extents, strides, [to.offset, origin.offset], rank)
@@ -156,7 +158,7 @@ def _transpose(ctx: Context, to: View, origin: View, dense: int) -> None:
     )
     index = index_type(to.size, to.tensor.size, origin.tensor.size)
     ctx.launch(
-        _transpose_kernel(to.dtype, pack, tile, rank, index),
+        _transpose_kernel(to.dtype, packs, tile, rank, index),
         to.tensor,
         origin.tensor,
         walk,
@@ -167,7 +169,9 @@ def _transpose(ctx: Context, to: View, origin: View, dense: int) -> None:
 
 
 @functools.cache
-def _transpose_kernel(dtype: DType, pack: int, tile: int, rank: int, index: DType) -> Kernel:
+def _transpose_kernel(
+    dtype: DType, packs: tuple[int, int], tile: int, rank: int, index: DType
+) -> Kernel:
     def twin(out: Array, x: Array, walk: Any, plane: Any) -> None:
         extents, (to_strides, strides), (to_offset, offset) = walk_axes(walk)
         shape = [*extents, plane["columns"], plane["rows"]]
@@ -186,7 +190,8 @@ def _transpose_kernel(dtype: DType, pack: int, tile: int, rank: int, index: DTyp
         Index=index,
         Walk=walk,
         Plane=PLANE,
-        PACK=pack,
+        READ_PACK=packs[0],
+        WRITE_PACK=packs[1],
         TILE=tile,
         THREADS=THREADS,
     )

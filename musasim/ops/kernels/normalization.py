@@ -169,7 +169,7 @@ def _softmax_kernel(dtype: DType, log: bool, passes: _Passes) -> Kernel:
 
     def cost(out: Any, x: Any, lines: Any) -> Cost:
         return Cost(
-            bytes=(1 + passes.reads(3)) * x.nbytes,
+            bytes=(1 + passes.reads(2)) * x.nbytes,
             operations=14 * (x.nbytes // dtype.itemsize),
             precision=precision_of(dtype),
         )

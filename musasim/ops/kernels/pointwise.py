@@ -65,7 +65,7 @@ def elementwise(
     packs = _packs(views, extents[-1], strides) if tuned else (1,) * len(views)
     threads = out.size // packs[0]
     widest = max(pack * view.dtype.itemsize for pack, view in zip(packs, views, strict=True))
-    unroll = unroll_for(ctx.properties, threads, widest)
+    unroll = 1 if widest == WIDEST_ACCESS else unroll_for(ctx.properties, threads, widest)
     index = index_type(out.size, *(view.tensor.size for view in views))
     ctx.launch(
         _kernel(expr, dtypes, packs, rank, unroll, index),

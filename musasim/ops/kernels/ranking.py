@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from musasim.ops.kernels.layout import (
     THREADS,
     View,
     around,
+    ceil_div,
     divisor,
     grid_for,
     index_type,
@@ -30,7 +32,6 @@ from musasim.ops.tensor import Tensor
 
 # Selection takes a round for each element, so beyond this many a sort is quicker.
 MOST_SELECTED = 128
-LOADS = 16
 
 
 class _Order(NamedTuple):
@@ -108,11 +109,13 @@ def _select(ctx: Context, values: Tensor | None, places: Tensor, x: Tensor, orde
     outer, length, inner = x.shape
     k = places.shape[1]
     pack = pack_size([x], length) if inner == 1 and x.size >= SMALL else 1
+    # A round costs a join, which grows with the lanes, and a search of one lane's share.
+    loads = ceil_div(length // pack, math.isqrt(length) // 2 or 1)
     plan = functools.partial(share_out, ctx.properties, (outer, length, inner), pack=pack)
-    teams = plan(loads=LOADS, split=True)
+    teams = plan(loads=loads, split=True)
     # Every part, the last too, must have k elements to give, and more to leave behind.
     if length - (teams.parts - 1) * teams.span < 2 * k:
-        teams = plan(loads=LOADS)
+        teams = plan(loads=loads)
     kernel = _select_kernel(order, places.dtype, pack, teams.style)
     if teams.parts == 1:
         teams.launch(ctx, kernel, values, places, x, k)

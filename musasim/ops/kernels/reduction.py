@@ -53,7 +53,7 @@ KINDS = {
     "l2": ("square", "add"),
     "sum_square": ("square", "add"),
 }
-LOADS = 16
+LOADS = 4
 RUN = 4
 # To a thread, since each one's total has a place in shared memory.
 MOST_COLUMNS = 8

@@ -60,7 +60,7 @@ def test_costs_count_each_pass_over_memory(ctx):
 def test_a_row_too_long_for_registers_is_charged_for_every_pass(ctx):
     x = ctx.constant(np.zeros((4, 100_000), "f4"))
     kernels.softmax(ctx, x, x, 1)
-    assert ctx.launches[0][1].bytes == 4 * x.nbytes
+    assert ctx.launches[0][1].bytes == 3 * x.nbytes
 
 
 def test_a_column_is_charged_for_whole_sectors(ctx):
