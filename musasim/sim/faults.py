@@ -78,7 +78,7 @@ class Faults:
                 world.ranks[target].task.kill()
         if trace := world.engine.trace:
             trace.counter("faults", fault.kind, world.engine.now, begins)
-        world.changed()
+        world.changed(*world.watchers)
         for qp in list(world.queue_pairs.values()):
             qp.receives.feed()
             if qp.peer is not None:

@@ -184,7 +184,7 @@ class SimQueuePair(QueuePair):
         while self.srq is None and self.receives.posted:
             delivery.flush_receive(self, self.receives.posted.popleft().wr_id)
         self.task.wake()
-        self.world.changed()
+        self.world.changed(self.nic.number)
 
     def abandon_requests(self) -> list[Request]:
         requests = list(self.outstanding)
@@ -259,7 +259,7 @@ class SimQueuePair(QueuePair):
         if self.far is not None:
             self.nic.connections[self.far.nic.number].discard(self.connection)
         self.receives.feed()
-        self.world.changed()
+        self.world.changed(self.nic.number)
 
     def _find_traffic(
         self, op: Op, size: int, gpus: tuple[int | None, int | None], inline: bool

@@ -43,7 +43,7 @@ class SimRegion(Region):
     def _release(self) -> None:
         del self.nic.regions[self.rkey]
         self.closed = True
-        self.nic.world.changed()
+        self.nic.world.changed(self.nic.number)
 
 
 class SimCompletionQueue(CompletionQueue):

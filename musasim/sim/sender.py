@@ -25,6 +25,8 @@ class Sender:
         self._lanes = {lane.qp.number: lane for lane in lanes}
         self._qp = next(iter(self._lanes.values())).qp
         self._task, self._world = self._qp.task, self._qp.world
+        ends = (qp for lane in self._lanes.values() for qp in (lane.qp, lane.qp.far) if qp)
+        self._nics = {qp.nic.number for qp in ends}
         self._solved: list[SolvedStream] = []
         self._past: list[SolvedStream] = []
         self._single_completions: list[float] = []
@@ -35,13 +37,15 @@ class Sender:
         """Set when `advance` has something to do."""
 
     def __enter__(self) -> Sender:
-        self._world.watchers[self._review] = None
+        for nic in self._nics:
+            self._world.watchers[nic][self._review] = None
         for lane in self._lanes.values():
             lane.qp.on_completion = self._completed
         return self
 
     def __exit__(self, *exception: object) -> None:
-        del self._world.watchers[self._review]
+        for nic in self._nics:
+            del self._world.watchers[nic][self._review]
         self._halt()
         for lane in self._lanes.values():
             lane.qp.on_completion = None

@@ -32,7 +32,7 @@ class Sink:
             qp.sink = self
             qp.receives.latest = inbox
             qp.receives.feed()
-        next(iter(self._inboxes)).world.changed()
+        qp.world.changed(qp.nic.number)
 
     def room(self, qp: SimQueuePair) -> float:
         iterations = self._pattern.iterations

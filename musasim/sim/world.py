@@ -6,7 +6,7 @@ import itertools
 import math
 import os
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -65,7 +65,8 @@ class World:
         self.memory_in_use: Counter[int] = Counter()
         self.exported: dict[int, SimDeviceAllocation] = {}
         self.queue_pairs: dict[int, SimQueuePair] = {}
-        self.watchers: dict[Callable[[], object], None] = {}
+        self.watchers: dict[int, dict[Callable[[], object], None]] = defaultdict(dict)
+        """For each NIC, the running streams that start or end there."""
         self.new_actor = itertools.count(0x100).__next__
         """Numbers streams, queue pairs and regions."""
         self._addresses = {False: _FIRST_HOST_ADDRESS, True: _FIRST_DEVICE_ADDRESS}
@@ -128,9 +129,9 @@ class World:
             storage.watch()
         return storage
 
-    def changed(self) -> None:
+    def changed(self, *nics: int) -> None:
         """A fault, a queue pair or a region came or went: patterns must look at their premises."""
-        for watcher in list(self.watchers):
+        for watcher in [watcher for nic in nics for watcher in self.watchers[nic]]:
             watcher()
 
     @contextmanager
