@@ -39,6 +39,10 @@ class Out(Param):
     writes = True
 
 
+class Scratch(Out):
+    """A device buffer that the kernel works in. What it leaves there means nothing."""
+
+
 class InOut(Param):
     """A device buffer that the kernel reads and writes."""
 

@@ -145,6 +145,7 @@ class Trials(Generic[Problem]):
         from musasim.ops import kernels
 
         try:
+            self._ctx.device.load(*run.kernels)
             self._run_once(run)
         except OutOfMemoryError:
             raise

@@ -2,6 +2,9 @@
 
 A step's inputs are two factors, their two zero points, and then the operands of its `epilogue`:
 an expression whose operand 0 is the sum of products, applied before the result is stored.
+
+Passes may add `filters`, the order that the second factor's axes have been put in, and
+`channels_last`, which holds for a convolution's input, its result and its epilogue's operands.
 """
 
 from __future__ import annotations
@@ -9,9 +12,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from musasim.interface.errors import UsageError
 from musasim.ops.context import Context
-from musasim.ops.dtypes import FLOAT64, INT8, INT32, UINT8, DType, compute_type, is_float
+from musasim.ops.dtypes import FLOAT64, INT8, INT32, UINT8, DType, Shape, compute_type, is_float
 from musasim.ops.kernels import expr as ex
 from musasim.ops.kernels import matrix
 from musasim.ops.kernels.expr import Expr
@@ -45,8 +50,28 @@ MOST_EPILOGUE_OPERANDS = 6
 LONGEST_EPILOGUE = 48
 
 
-def _infer_matmul(a: Operand, b: Operand, *others: Operand | None, epilogue: Expr) -> Spec:
-    return (*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), epilogue.dtype
+def to_channels_last(rank: int) -> Shape:
+    return 0, *range(2, rank), 1
+
+
+def inverse(order: Sequence[int]) -> Shape:
+    return tuple(np.argsort(order).tolist())
+
+
+def _given_shape(b: Operand, filters: Shape) -> Shape:
+    return tuple(b.shape[axis] for axis in inverse(filters)) or b.shape
+
+
+def _as_given(tensor: Tensor | View, order: Shape) -> View:
+    """The view that undoes a transposition by `order`, if there was one."""
+    return View.of(tensor).permute(inverse(order)) if order else View.of(tensor)
+
+
+def _infer_matmul(
+    a: Operand, b: Operand, *others: Operand | None, epilogue: Expr, filters: Shape = ()
+) -> Spec:
+    *batch, _, columns = _given_shape(b, filters)
+    return (*broadcast(a.shape[:-2], tuple(batch)), a.shape[-2], columns), epilogue.dtype
 
 
 def _has_dense_lines(index: int, view: View) -> bool:
@@ -54,8 +79,11 @@ def _has_dense_lines(index: int, view: View) -> bool:
 
 
 @builtin(_infer_matmul, takes_view=_has_dense_lines, folds=False)
-def MATMUL(context: Context, out: Tensor, *inputs: Any, epilogue: Expr) -> None:
+def MATMUL(
+    context: Context, out: Tensor, *inputs: Any, epilogue: Expr, filters: Shape = ()
+) -> None:
     a, b, a_zero, b_zero, *extras = inputs
+    b = _as_given(b, filters)
     finish = matrix.Epilogue(epilogue, tuple(extras))
     matrix.matmul(context, out, a, b, a_zero=a_zero, b_zero=b_zero, epilogue=finish)
 
@@ -65,11 +93,13 @@ def _convolve(
 ) -> None:
     x, w, x_zero, w_zero, *extras = inputs
     window: Window = how["window"]
+    order = to_channels_last(out.ndim) if how.get("channels_last") else ()
+    extras = [_as_given(View.of(extra).broadcast_to(out.shape), order) for extra in extras]
     matrix.convolution(
         context,
-        out,
-        x,
-        w,
+        _as_given(out, order),
+        _as_given(x, order),
+        _as_given(w, how.get("filters", ())),
         strides=window.strides,
         dilations=window.dilations,
         starts=window.starts,
@@ -81,25 +111,63 @@ def _convolve(
     )
 
 
-def _infer_conv(x: Operand, w: Operand, *others: Any, window: Window, **how: Any) -> Spec:
-    return (x.shape[0], w.shape[0], *window.output), how["epilogue"].dtype
+def _image_spec(x: Operand, channels: int, window: Window, **how: Any) -> Spec:
+    extents = (*window.output, channels) if how.get("channels_last") else (channels, *window.output)
+    return (x.shape[0], *extents), how["epilogue"].dtype
 
 
-def _infer_deconv(x: Operand, w: Operand, *others: Any, window: Window, **how: Any) -> Spec:
-    return (x.shape[0], w.shape[1] * how["group"], *window.output), how["epilogue"].dtype
+def _infer_conv(x: Operand, w: Operand, *others: Any, filters: Shape = (), **how: Any) -> Spec:
+    return _image_spec(x, _given_shape(w, filters)[0], **how)
 
 
-@builtin(_infer_conv, folds=False)
+def _infer_deconv(x: Operand, w: Operand, *others: Any, filters: Shape = (), **how: Any) -> Spec:
+    return _image_spec(x, _given_shape(w, filters)[1] * how["group"], **how)
+
+
+def _is_the_image(index: int, view: View) -> bool:
+    return index == 0
+
+
+@builtin(_infer_conv, takes_view=_is_the_image, folds=False)
 def CONV(context: Context, out: Tensor, *inputs: Any, **how: Any) -> None:
     _convolve(context, out, inputs, False, **how)
 
 
-@builtin(_infer_deconv, folds=False)
+@builtin(_infer_deconv, takes_view=_is_the_image, folds=False)
 def DECONV(context: Context, out: Tensor, *inputs: Any, **how: Any) -> None:
     _convolve(context, out, inputs, True, **how)
 
 
 PRODUCTS = (MATMUL, CONV, DECONV)
+
+
+def _infer_attention(
+    q: Operand, k: Operand, v: Operand, *others: Operand, order: Shape, dtype: DType, **_: Any
+) -> Spec:
+    shape = (*broadcast(q.shape[:-2], k.shape[:-2], v.shape[:-2]), q.shape[-2], v.shape[-1])
+    return [shape[axis] for axis in order], dtype
+
+
+def _has_dense_rows(index: int, view: View) -> bool:
+    return index > 2 or view.strides[-1] == 1
+
+
+@builtin(_infer_attention, takes_view=_has_dense_rows, folds=False)
+def ATTENTION(
+    context: Context,
+    out: Tensor,
+    *inputs: Tensor | View,
+    scores: Expr,
+    nan_as_zero: bool,
+    order: Shape,
+    dtype: DType,
+) -> None:
+    """Inputs: q, k, v, then the operands of `scores`. The result is transposed by `order`."""
+    q, k, v, *extras = inputs
+    adjust = matrix.Epilogue(scores, tuple(extras))
+    matrix.attention(
+        context, _as_given(out, order), q, k, v, scores=adjust, nan_as_zero=nan_as_zero
+    )
 
 
 def can_finish(epilogue: Expr, operands: Sequence[Operand]) -> bool:

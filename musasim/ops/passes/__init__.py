@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from musasim.ops.passes import folding, fusion
-from musasim.ops.passes.precision import in_float16
+from musasim.ops.passes import attention, folding, fusion, layout
+from musasim.ops.passes.precision import in_float16, round_once
 from musasim.ops.passes.program import Program
 from musasim.ops.passes.recognition import recognise
 from musasim.ops.values import Value
@@ -16,7 +16,7 @@ def optimise(outputs: Sequence[Value], *, float16: bool) -> Program:
     # These look for the small steps that the model's file has, so they come before any fusion.
     program.rewrite(folding.simplify)
     recognise(program)
-    program.rewrite(folding.fold_into_convolution)
+    program.rewrite(folding.fold_into_convolution, attention.scale_after_product)
     program.rewrite(fusion.inline_scalars, fusion.fuse_elementwise)
     if float16:
         program = in_float16(program)
@@ -24,4 +24,10 @@ def optimise(outputs: Sequence[Value], *, float16: bool) -> Program:
         # Hoisting puts a step where the sweep has already been.
         program.rewrite(fusion.fuse_elementwise, fusion.fuse_epilogue, fusion.hoist_over_reshape)
     program.rewrite(fusion.fuse_residual, folding.simplify)
+    if float16:
+        program.rewrite(round_once)
+    # These read the epilogues that fusion has made, and hide the axis order that it relies on.
+    program.rewrite(attention.fuse_attention, attention.store_transposed, folding.simplify)
+    attention.join_projections(program)
+    layout.arrange(program)
     return program

@@ -54,6 +54,16 @@ def in_float16(program: Program) -> Program:
     return Program([value for value in outputs if isinstance(value, Value)])
 
 
+def round_once(program: Program, step: Step) -> Operand | None:
+    """Drop the roundings between the steps that a product's epilogue has taken on."""
+    if step.operator not in PRODUCTS:
+        return None
+    epilogue = step.attributes["epilogue"]
+    if (widened := epilogue.widened()) == epilogue:
+        return None
+    return step.operator.result(*step.inputs, **{**step.attributes, "epilogue": widened})
+
+
 def _narrow(program: Program, step: Step, inputs: list[Operand | None]) -> Sequence[Operand]:
     operator, attributes = step.operator, dict(step.attributes)
     if operator is ELEMENTWISE:
@@ -69,8 +79,6 @@ def _narrow(program: Program, step: Step, inputs: list[Operand | None]) -> Seque
         inputs[:2] = [_half(given) for given in inputs[:2]]
         epilogue = _over(attributes["epilogue"], [None, *inputs[4:]])
         attributes["epilogue"] = ex.cast(epilogue, FLOAT16)
-    elif operator.name == "attention":
-        inputs[:3] = [_half(given) for given in inputs[:3]]
     elif operator is reductions.LAYER_NORM:
         attributes["dtype"] = FLOAT16 if attributes["dtype"] == FLOAT32 else attributes["dtype"]
     elif operator is indexing.GATHER and first.constant and first.size >= LARGE_TABLE:

@@ -26,19 +26,18 @@ DEVICE void load_tile(T* tile, const T* values, const Walk& walk, Index first, I
     constexpr u32 TOGETHER = TURNS < 8 ? TURNS : 8;
 #pragma unroll 1
     for (u32 turn = 0; turn < TURNS; turn += TOGETHER) {
-        typename Word<sizeof(T) * COUNT>::Type held[TOGETHER] = {};
+        Pack<T, COUNT> held[TOGETHER];
         UNROLL for (u32 i = 0; i < TOGETHER; ++i) {
             const u32 run = threadIdx.x + (turn + i) * THREADS;
             const Index line = run / (WIDTH / COUNT), column = run % (WIDTH / COUNT) * COUNT;
-            if (line < lesser(rows, LINES) && column < columns) {
-                const auto loaded = load_run<COUNT, ACCESS>(values, walk, first + line, column);
-                memcpy(&held[i], &loaded, sizeof loaded);
-            }
+            const bool inside = (line < lesser(rows, LINES)) & (column < columns);
+            held[i] = load_run_if<COUNT, ACCESS>(inside, values, row_offset(walk, first + line),
+                                                 column, column_stride(walk));
         }
         UNROLL for (u32 i = 0; i < TOGETHER; ++i) {
             const u32 run = threadIdx.x + (turn + i) * THREADS;
             T* to = tile + run / (WIDTH / COUNT) * (WIDTH + PAD) + run % (WIDTH / COUNT) * COUNT;
-            if (run < RUNS) store_pack(to, bit_cast<Pack<T, COUNT>>(held[i]));
+            if (run < RUNS) store_pack(to, held[i]);
         }
     }
 }

@@ -8,10 +8,9 @@ constexpr int TAPS_AT_ONCE = TAPS_ACROSS <= 9 ? TAPS_ACROSS : 4;
 constexpr int LINES_AT_ONCE = TAPS_DEEP * TAPS_DOWN <= 3 ? TAPS_DEEP * TAPS_DOWN : 1;
 
 template <Access ACCESS, class Of>
-DEVICE Pack<Sum, RUN> load_centred(const Of* from, Index channel, Index stride, bool inside,
-                                   const Pack<Sum, RUN>& zeros) {
-    Pack<Of, RUN> stored = repeated<Of, RUN>(convert<Of>(0));
-    if (inside) stored = load_run<RUN, ACCESS>(from, channel, stride);
+DEVICE Pack<Sum, RUN> load_centred(bool inside, const Of* from, Index offset, Index channel,
+                                   Index stride, const Pack<Sum, RUN>& zeros) {
+    const Pack<Of, RUN> stored = load_run_if<RUN, ACCESS>(inside, from, offset, channel, stride);
     Pack<Sum, RUN> values;
     UNROLL for (int lane = 0; lane < RUN; ++lane) {
         values.at[lane] = convert<Sum>(stored.at[lane]);
@@ -24,7 +23,8 @@ template <class Of, class Walk>
 DEVICE Pack<Sum, RUN> zero_points(const Of* zeros, const Walk& walk, Index row, Index channel) {
     const Pack<Sum, RUN> none = repeated<Sum, RUN>(0);
     if (!ZERO_POINTS || !zeros) return none;
-    return load_centred<STRIDED>(zeros + row_offset(walk, row), channel, column_stride(walk), true, none);
+    const Index offset = row_offset(walk, row);
+    return load_centred<STRIDED>(true, zeros, offset, channel, column_stride(walk), none);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
@@ -57,8 +57,8 @@ depthwise_convolution(const Problem problem, const A* __restrict__ a, const B* _
                                   tap_z * deep.weight_stride + tap_y * down.weight_stride;
             auto input = [&](int i) {
                 const bool there = inside & (Unsigned(first_x + i) < Unsigned(across.inputs));
-                const A* from = a + (inputs + (first_x + i) * across.stride);
-                return load_centred<A_ACCESS>(from, channel, problem.a_channel_stride, there, a_zeros);
+                return load_centred<A_ACCESS>(there, a, inputs + (first_x + i) * across.stride,
+                                              channel, problem.a_channel_stride, a_zeros);
             };
             Pack<Sum, RUN> shared_inputs[SPAN > 1 ? REACH : 1];
             if (SPAN > 1) {
@@ -66,8 +66,9 @@ depthwise_convolution(const Problem problem, const A* __restrict__ a, const B* _
             }
 #pragma unroll TAPS_AT_ONCE
             for (int tap = 0; tap < TAPS_ACROSS; ++tap) {
-                const B* from = b + (weights + tap * across.weight_stride);
-                const auto weight = load_centred<B_ACCESS>(from, channel, problem.b_channel_stride, true, b_zeros);
+                const auto weight =
+                    load_centred<B_ACCESS>(true, b, weights + tap * across.weight_stride, channel,
+                                           problem.b_channel_stride, b_zeros);
                 UNROLL for (int i = 0; i < SPAN; ++i) {
                     const auto value = SPAN > 1 ? shared_inputs[i * STEP + tap * DILATION] : input(tap * DILATION);
                     UNROLL for (int lane = 0; lane < RUN; ++lane) {

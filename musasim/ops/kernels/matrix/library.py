@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from musasim.interface.blas import Blas, BlasKernel, Gemm, Matrices
-from musasim.interface.kernel import Cost, In, Out
+from musasim.interface.kernel import Cost, In, Out, Scratch
 from musasim.ops.context import Context
 from musasim.ops.dtypes import UINT8, Array, is_float
 from musasim.ops.kernels.expr import cast, operand
@@ -47,7 +47,7 @@ def library_product(ctx: Context, product: Product, blas: Blas) -> None:
         matrix=a.dtype.itemsize == 2,
         implementation=blas.name,
     )
-    params = [In(a.dtype), In(b.dtype), Out(out.dtype), Out(UINT8)]
+    params = [In(a.dtype), In(b.dtype), Out(out.dtype), Scratch(UINT8)]
     kernel = BlasKernel(f"{blas.name} gemm", params, "", twin, cost, gemm=gemm)
     workspace = ctx.empty((blas.workspace,), UINT8)
     ctx.launch(kernel, a.tensor, b.tensor, out.tensor, workspace, grid=1, block=1)

@@ -46,7 +46,8 @@ def packed_for_units(ctx: Context, product: Product) -> tuple[Product, int]:
         if b.dtype != a.dtype or (product.window and length % copy):
             return False
         # The units transpose 16-bit values as they load them, but not bytes.
-        return _is_ready(b_lines, copy) or (size > 1 and b.strides[-2] != 1 and _is_ready(b, copy))
+        transposes = size > 1 and not product.window and b.strides[-2] != 1
+        return _is_ready(b_lines, copy) or (transposes and _is_ready(b, copy))
 
     copy = WIDEST_ACCESS // size
     if product.window and length < copy:

@@ -20,7 +20,7 @@ def tiled_product(ctx: Context, product: Product, tiling: Tiling) -> None:
     shared_bytes = tiling.shared_bytes(product)
     if tiling.fragment:
         product, copy = packed_for_units(ctx, product)
-        name, file, channels_innermost = "units_product", "units.mu", True
+        name, file = "units_product", "units.mu"
         definitions: dict[str, Definition] = {
             **dict(zip(("FRAGMENT_M", "FRAGMENT_N", "FRAGMENT_K"), tiling.fragment, strict=True)),
             "WARP_SIZE": ctx.properties.warp_size,
@@ -28,15 +28,12 @@ def tiled_product(ctx: Context, product: Product, tiling: Tiling) -> None:
             "ASYNC_COPIES": has_async_copies(ctx.properties),
             "COPY": copy,
             "B_ALONG_DEPTH": product.b.strides[-2] == 1,
+            "WHOLE_STEPS": product.depth % tiling.k == 0,
             "B_SHIFT": product.b_shift,
         }
     else:
         name, file = "plain_product", "plain.mu"
-        channels_innermost = product.window is None or product.a.strides[-1] == 1
-        definitions = {
-            "A_ALONG_DEPTH": product.a.strides[-1] == 1,
-            "B_ALONG_DEPTH": product.b.strides[-1] != 1,
-        }
+        definitions = {"B_ALONG_DEPTH": product.b.strides[-1] != 1}
     down, across = ceil_div(product.rows, tiling.m), ceil_div(product.columns, tiling.n)
     bands = ceil_div(down, BAND) if across > BAND else down
     band = ceil_div(down, bands)
@@ -54,7 +51,7 @@ def tiled_product(ctx: Context, product: Product, tiling: Tiling) -> None:
             "tiles_across": By(across),
             "bands": By(bands),
             "a": _image(product) if product.window else walk(product.a),
-            **_right(product, channels_innermost),
+            **_right(product),
             "a_zero": walk(product.a_zero),
             "b_zero": walk(product.b_zero),
         },
@@ -82,7 +79,7 @@ def tiled_product(ctx: Context, product: Product, tiling: Tiling) -> None:
             "ZERO_POINTS": product.has_zero_points,
             "SPATIAL": len(product.taps),
             "TRANSPOSED": bool(product.window and product.window.transposed),
-            "CHANNELS_INNERMOST": channels_innermost,
+            "A_ALONG_DEPTH": product.a.strides[-1] == 1,
             "TILE_M": tiling.m,
             "TILE_N": tiling.n,
             "TILE_K": tiling.k,
@@ -121,13 +118,13 @@ def _image(product: Product) -> Fields:
     }
 
 
-def _right(product: Product, channels_innermost: bool) -> Fields:
+def _right(product: Product) -> Fields:
     """b as two walks: one to its batch, and one whose row is the depth."""
     b, rank = product.b, product.batch_rank
     if not b.size:
         return {"b_batches": walk(None), "b": walk(None)}
     batches = with_axis(b.permute(range(rank)), rank)
     matrix = b.permute(range(rank, len(b.shape)))
-    if not channels_innermost:
+    if product.window and product.a.strides[-1] != 1:
         matrix = moved(matrix, -2, 0)
     return {"b_batches": walk(batches), "b": {**walk(matrix), "offset": 0}}

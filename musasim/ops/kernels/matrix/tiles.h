@@ -44,15 +44,14 @@ DEVICE Part row_part(const Problem& problem, Index group, Index row) {
 DEVICE Part depth_part(const Problem& problem, Index depth) {
     Part part;
     part.offset = 0;
-    if (CHANNELS_INNERMOST) {
-        part.offset = split_off(depth, problem.a.channels) * problem.a.channel_stride;
-    }
+    // The channels are the depth's last digit if they are innermost in memory, and else its first.
+    if (A_ALONG_DEPTH) part.offset = split_off(depth, problem.a.channels);
     UNROLL for (int i = SPATIAL - 1; i >= 0; --i) {
         const auto& axis = problem.a.axes[i];
         part.at[i] = split_off(depth, axis.taps) * axis.dilation;
         if (!TRANSPOSED) part.offset += part.at[i] * axis.stride;
     }
-    if (!CHANNELS_INNERMOST) part.offset += depth * problem.a.channel_stride;
+    if (!A_ALONG_DEPTH) part.offset += depth * problem.a.channel_stride;
     return part;
 }
 
@@ -81,7 +80,7 @@ DEVICE Part row_part(const Problem& problem, Index batch, Index row) {
 }
 
 DEVICE Part depth_part(const Problem& problem, Index depth) {
-    return depth * column_stride(problem.a);
+    return A_ALONG_DEPTH ? depth : depth * column_stride(problem.a);
 }
 
 DEVICE bool locate(const Problem&, Part row, Part depth, Index& offset) {

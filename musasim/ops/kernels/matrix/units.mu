@@ -8,9 +8,9 @@ template <int LINES, int LENGTH> struct Share {
     static constexpr int PITCH = LENGTH + 16 / sizeof(A), SIZE = LINES * PITCH;
     static constexpr int STEP = THREADS / (LENGTH / COPY), COUNT = (LINES + STEP - 1) / STEP;
     static DEVICE int place() { return threadIdx.x % (LENGTH / COPY) * COPY; }
-    static DEVICE int line(int i) { return threadIdx.x / (LENGTH / COPY) + i * STEP; }
+    static DEVICE u32 line(int i) { return threadIdx.x / (LENGTH / COPY) + i * STEP; }
     static DEVICE bool has(int i) { return LINES % STEP == 0 || line(i) < LINES; }
-    static DEVICE int at(int i) { return line(i) * PITCH + place(); }
+    static DEVICE A* at(A* tile, int i) { return tile + (line(0) * PITCH + place()) + i * STEP * PITCH; }
 };
 typedef Share<TILE_M, TILE_K> ShareA;
 #if B_ALONG_DEPTH
@@ -22,48 +22,68 @@ typedef wmma::row_major BOrder;
 #endif
 constexpr int STAGE_SIZE = ShareA::SIZE + ShareB::SIZE;
 
+// A step is multiplied in TURNS. Direct copies are started a few in each, between the arithmetic.
+constexpr int TURNS = TILE_K / SLICES / FRAGMENT_K;
+constexpr int COPYING_TURNS = ASYNC_COPIES && STAGES > 2 ? TURNS : 1;
+
 // Brings one step's tiles of both operands into a stage of shared memory.
 struct Loader {
+    const Problem& problem;
+    const A *a, *b;
+    const A padding;
     Part a_rows[ShareA::COUNT];
     Index b_lines[ShareB::COUNT];
     Copy<A, COPY> a_copies[ShareA::COUNT], b_copies[ShareB::COUNT];
 
+    // The block works out each line's place once, in shared memory. Besides sparing divisions, that
+    // keeps the compiler from working them out again at every step to save registers.
     // Rows and columns past the edge repeat the last one; their sums are never stored.
-    DEVICE Loader(const Problem& problem, Tile tile) {
-        UNROLL for (int i = 0; i < ShareA::COUNT; ++i) {
-            const Index row = lesser(tile.row + ShareA::line(i), problem.rows - 1);
-            a_rows[i] = row_part(problem, tile.batch, row);
+    DEVICE Loader(const Problem& problem, Tile tile, const A* a, const A* b, A padding, void* shared)
+        : problem(problem), a(a), b(b + row_offset(problem.b_batches, tile.batch)), padding(padding) {
+        constexpr int B_LINES = B_ALONG_DEPTH ? TILE_N : TILE_K;
+        Part* const rows = static_cast<Part*>(shared);
+        Index* const lines = reinterpret_cast<Index*>(rows + TILE_M);
+        for (int line = threadIdx.x; line < TILE_M; line += THREADS) {
+            rows[line] = row_part(problem, tile.batch, lesser(tile.row + line, problem.rows - 1));
         }
-        UNROLL for (int i = 0; i < ShareB::COUNT; ++i) {
-            const Index column = B_ALONG_DEPTH
-                ? lesser(tile.column + ShareB::line(i), problem.columns - 1)
-                : lesser(tile.column + ShareB::place(), problem.columns - COPY);
-            b_lines[i] = row_offset(problem.b_batches, tile.batch) + column * column_stride(problem.b);
+        for (int line = threadIdx.x; line < B_LINES; line += THREADS) {
+            const Index column = lesser(tile.column + line, problem.columns - 1);
+            lines[line] = B_ALONG_DEPTH ? column * column_stride(problem.b) : row_offset(problem.b, line);
         }
+        __syncthreads();
+        UNROLL for (int i = 0; i < ShareA::COUNT; ++i) a_rows[i] = rows[ShareA::line(i) % TILE_M];
+        UNROLL for (int i = 0; i < ShareB::COUNT; ++i) b_lines[i] = lines[ShareB::line(i) % B_LINES];
+        if (!B_ALONG_DEPTH) this->b += lesser(tile.column + ShareB::place(), problem.columns - COPY);
+        __syncthreads();
     }
 
-    DEVICE void start(const Problem& problem, const A* a, const A* b, A padding, Index first, A* stage) {
-        const Index a_depth = first + ShareA::place();
+    DEVICE bool reaches(Index depth) const { return WHOLE_STEPS || depth < problem.depth; }
+
+    DEVICE void start(Index step, A* stage, int turn) {
+        const Index a_depth = step * TILE_K + ShareA::place();
         const Part deep = depth_part(problem, a_depth);
         UNROLL for (int i = 0; i < ShareA::COUNT; ++i) {
+            if (i % COPYING_TURNS != turn || !ShareA::has(i)) continue;
             Index offset;
-            const bool inside = locate(problem, a_rows[i], deep, offset) & (a_depth < problem.depth);
-            if (ShareA::has(i)) a_copies[i].start(stage + ShareA::at(i), a + offset, inside, padding);
+            const bool inside = locate(problem, a_rows[i], deep, offset) & reaches(a_depth);
+            a_copies[i].start(ShareA::at(stage, i), a + offset, inside, padding);
         }
+        const Index b_depth = step * TILE_K + (B_ALONG_DEPTH ? ShareB::place() : 0);
+        const A* const b_step = b + row_offset(problem.b, b_depth);
         UNROLL for (int i = 0; i < ShareB::COUNT; ++i) {
-            const Index depth = first + (B_ALONG_DEPTH ? ShareB::place() : ShareB::line(i));
-            const A* from = b + (b_lines[i] + row_offset(problem.b, depth));
-            A* to = stage + ShareA::SIZE + ShareB::at(i);
-            if (ShareB::has(i)) b_copies[i].start(to, from, depth < problem.depth, convert<A>(0));
+            if (i % COPYING_TURNS != turn || !ShareB::has(i)) continue;
+            const bool inside = reaches(b_depth + Index(B_ALONG_DEPTH ? 0 : ShareB::line(i)));
+            A* to = ShareB::at(stage + ShareA::SIZE, i);
+            b_copies[i].start(to, b_step + b_lines[i], inside, convert<A>(0));
         }
     }
 
     DEVICE void land(A* stage) {
         UNROLL for (int i = 0; i < ShareA::COUNT; ++i) {
-            if (ShareA::has(i)) a_copies[i].land(stage + ShareA::at(i));
+            if (ShareA::has(i)) a_copies[i].land(ShareA::at(stage, i));
         }
         UNROLL for (int i = 0; i < ShareB::COUNT; ++i) {
-            if (ShareB::has(i)) b_copies[i].land(stage + ShareA::SIZE + ShareB::at(i));
+            if (ShareB::has(i)) b_copies[i].land(ShareB::at(stage + ShareA::SIZE, i));
         }
     }
 };
@@ -85,7 +105,7 @@ struct Warp {
         }
     }
 
-    DEVICE void multiply(const A* stage) {
+    template <class Meanwhile> DEVICE void multiply(const A* stage, Meanwhile meanwhile) {
         constexpr int B_DEEP = B_ALONG_DEPTH ? 1 : ShareB::PITCH;
         constexpr int B_WIDE = B_ALONG_DEPTH ? ShareB::PITCH : 1;
         const int first = slice * (TILE_K / SLICES);
@@ -102,6 +122,7 @@ struct Warp {
                 const A* from = b_part + j * FRAGMENT_N * B_WIDE + k * B_DEEP;
                 wmma::load_matrix_sync(right[j], from, ShareB::PITCH);
             }
+            meanwhile(k / FRAGMENT_K);
             UNROLL for (int i = 0; i < DOWN; ++i) {
                 UNROLL for (int j = 0; j < ACROSS; ++j) {
                     wmma::mma_sync(sums[i][j], left[i], right[j], sums[i][j]);
@@ -173,6 +194,13 @@ struct LineTotals {
     }
 };
 
+#else
+
+struct LineTotals {
+    DEVICE void add(const A*) {}
+    DEVICE void correct(Sum*, const Problem&, Tile, const A*, const BZero*, Index) {}
+};
+
 #endif
 
 extern "C" __global__ void __launch_bounds__(THREADS) units_product(PRODUCT_PARAMETERS) {
@@ -184,43 +212,41 @@ extern "C" __global__ void __launch_bounds__(THREADS) units_product(PRODUCT_PARA
     // An image is padded with its zero point, which is one value.
     const A padding = convert<A>(SPATIAL ? zero_point(a_zero, problem.a_zero, 0, 0) : Sum(0));
 
-    Loader loader(problem, tile);
+    Loader loader(problem, tile, a, b, padding, shared);
     UNROLL for (int step = 0; step < STAGES - 1; ++step) {
         if (step < steps) {
-            loader.start(problem, a, b, padding, step * TILE_K, stages + step * STAGE_SIZE);
-            loader.land(stages + step * STAGE_SIZE);
+            A* const stage = stages + step * STAGE_SIZE;
+            UNROLL for (int turn = 0; turn < COPYING_TURNS; ++turn) loader.start(step, stage, turn);
+            loader.land(stage);
         }
         end_copy_group();
     }
 
     Warp warp;
-#if ZERO_POINTS
     LineTotals totals;
-#endif
-    int reading = 0, writing = STAGES - 1;
-#pragma unroll 1
-    for (Index step = 0; step < steps; ++step) {
+    int reading = 0, spare = (STAGES - 1) * STAGE_SIZE;
+    auto take_step = [&](bool loading, Index ahead) {
         await_copies<STAGES - 2>();
         __syncthreads();
-        const Index ahead = step + STAGES - 1;
-        A* const spare = stages + writing * STAGE_SIZE;
-        if (ahead < steps) loader.start(problem, a, b, padding, ahead * TILE_K, spare);
+        warp.multiply(stages + reading, [&](int turn) {
+            if (loading) loader.start(ahead, stages + spare, turn);
+        });
         end_copy_group();
-        warp.multiply(stages + reading * STAGE_SIZE);
-#if ZERO_POINTS
-        totals.add(stages + reading * STAGE_SIZE);
-#endif
-        if (ahead < steps) loader.land(spare);
-        writing = reading;
-        reading = reading + 1 == STAGES ? 0 : reading + 1;
-    }
+        totals.add(stages + reading);
+        if (loading) loader.land(stages + spare);
+        spare = reading;
+        reading = reading == (STAGES - 1) * STAGE_SIZE ? 0 : reading + STAGE_SIZE;
+    };
+    // Two loops, since a branch would keep the compiler from mixing the copies with the arithmetic.
+#pragma unroll 1
+    for (Index ahead = STAGES - 1; ahead < steps; ++ahead) take_step(true, ahead);
+#pragma unroll 1
+    for (Index left = lesser(steps, STAGES - 1); left > 0; --left) take_step(false, 0);
     __syncthreads();
 
     Sum* const staged = reinterpret_cast<Sum*>(shared);
     warp.store(staged);
-#if ZERO_POINTS
     totals.correct(staged, problem, tile, a_zero, b_zero, SPATIAL ? steps * TILE_K : problem.depth);
-#endif
     __syncthreads();
     finish_tile(staged, problem, tile, EPILOGUE_ARGUMENTS);
 }

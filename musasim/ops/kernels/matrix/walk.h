@@ -21,27 +21,47 @@ template <class Walk> DEVICE Index column_stride(const Walk& walk) {
 // How a run of neighbouring columns lies in memory.
 enum Access { REPEATED, PACKED, STRIDED };
 
+// Offsets are summed before they meet a pointer, where they would take 64-bit arithmetic.
 template <int COUNT, Access ACCESS, class Of>
-DEVICE Pack<Of, COUNT> load_run(const Of* row, Index column, Index stride) {
-    if (ACCESS == PACKED) return load_pack<COUNT>(row + column);
+DEVICE Pack<Of, COUNT> load_run(const Of* values, Index offset, Index column, Index stride) {
     Pack<Of, COUNT> run;
-    UNROLL for (int i = 0; i < COUNT; ++i) {
-        run.at[i] = row[ACCESS == REPEATED ? 0 : (column + i) * stride];
+    if constexpr (ACCESS == PACKED) {
+        run = load_pack<COUNT>(values + (offset + column));
+    } else {
+        UNROLL for (int i = 0; i < COUNT; ++i) {
+            run.at[i] = values[offset + (ACCESS == REPEATED ? 0 : (column + i) * stride)];
+        }
     }
     return run;
 }
 
 template <int COUNT, Access ACCESS, class Of, class Walk>
 DEVICE Pack<Of, COUNT> load_run(const Of* values, const Walk& walk, Index row, Index column) {
-    return load_run<COUNT, ACCESS>(values + row_offset(walk, row), column, column_stride(walk));
+    return load_run<COUNT, ACCESS>(values, row_offset(walk, row), column, column_stride(walk));
+}
+
+// Zeros unless `inside`. The choice is made on whole words, which is far cheaper than on values.
+template <int COUNT, Access ACCESS, class Of>
+DEVICE Pack<Of, COUNT> load_run_if(bool inside, const Of* values, Index offset, Index column,
+                                   Index stride) {
+    typedef typename Word<sizeof(Of) * COUNT>::Type Bits;
+    Bits bits = {};
+    if (inside && ACCESS == PACKED) bits = *reinterpret_cast<const Bits*>(values + (offset + column));
+    else if (inside) bits = bit_cast<Bits>(load_run<COUNT, ACCESS>(values, offset, column, stride));
+    return bit_cast<Pack<Of, COUNT>>(bits);
 }
 
 template <Access ACCESS, int COUNT, class Of, class Walk>
 DEVICE void store_run(Of* values, const Walk& walk, Index row, Index column,
                       const Pack<Of, COUNT>& run) {
-    values += row_offset(walk, row);
-    if (ACCESS == PACKED) return store_pack(values + column, run);
-    UNROLL for (int i = 0; i < COUNT; ++i) values[(column + i) * column_stride(walk)] = run.at[i];
+    const Index offset = row_offset(walk, row);
+    if constexpr (ACCESS == PACKED) {
+        store_pack(values + (offset + column), run);
+    } else {
+        UNROLL for (int i = 0; i < COUNT; ++i) {
+            values[offset + (column + i) * column_stride(walk)] = run.at[i];
+        }
+    }
 }
 
 template <class Of, int COUNT> DEVICE Pack<Of, COUNT> repeated(Of value) {

@@ -27,11 +27,10 @@ extern "C" __global__ void winograd_inputs(const Problem problem, const T* __res
         f32 values[RUN][4][4] = {};
         UNROLL for (int i = 0; i < SIDE * SIDE; ++i) {
             const Index y = top + i / SIDE, x = left + i % SIDE;
-            Pack<T, RUN> run = repeated<T, RUN>(convert<T>(0));
-            if (y >= 0 && y < problem.height && x >= 0 && x < problem.width) {
-                const Index row = (image * problem.height + y) * problem.width + x;
-                run = load_run<RUN, ACCESS>(source, problem.source, row, channel);
-            }
+            const bool inside = y >= 0 && y < problem.height && x >= 0 && x < problem.width;
+            const Index row = inside ? (image * problem.height + y) * problem.width + x : 0;
+            const auto run = load_run_if<RUN, ACCESS>(inside, source, row_offset(problem.source, row),
+                                                      channel, column_stride(problem.source));
             UNROLL for (int lane = 0; lane < RUN; ++lane) values[lane][i / SIDE][i % SIDE] = widen(run.at[lane]);
         }
         UNROLL for (auto& v : values) {

@@ -1,0 +1,122 @@
+"""Puts weights and images in the order that the product kernels read fastest.
+
+A convolution becomes a channels-last one between two transpositions. The second sinks through the
+steps that follow, until it meets the next convolution's first and they cancel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from musasim.ops.dtypes import INT8, INT16, UINT8, Shape
+from musasim.ops.kernels import expr as ex
+from musasim.ops.kernels.layout import WIDEST_ACCESS
+from musasim.ops.operators.elementwise import ELEMENTWISE
+from musasim.ops.operators.movement import CONCAT, PAD, SLICE, TRANSPOSE, reshape, transpose
+from musasim.ops.operators.products import CONV, DECONV, MATMUL, inverse, to_channels_last
+from musasim.ops.operators.reductions import REDUCE
+from musasim.ops.operators.windows import POOL
+from musasim.ops.passes import folding
+from musasim.ops.passes.program import Program, made_by
+from musasim.ops.registry import Operand, as_operand
+from musasim.ops.values import Step, Value
+
+
+def arrange(program: Program) -> None:
+    program.rewrite(_match_signs, _weights_by_columns)
+    # One convolution alone would only gain a transposition of its result.
+    if sum(step.operator in (CONV, DECONV) for step in program.steps()) > 1:
+        program.rewrite(_channels_last, _sink, folding.simplify)
+
+
+def _match_signs(program: Program, step: Step) -> Operand | None:
+    """The matrix units multiply bytes of one kind, so constant weights take the other factor's."""
+    if step.operator not in (MATMUL, CONV):
+        return None
+    (a, b), (a_zero, b_zero, *extras) = step.operands[:2], step.inputs[2:]
+    if a.dtype == b.dtype or not b.constant or (b_zero and not b_zero.constant):
+        return None
+    shift = {UINT8: 128, INT8: -128}[a.dtype]
+    recode = ex.cast(ex.cast(ex.operand(0, b.dtype), INT16) + shift, a.dtype)
+    weights, zero = (
+        ELEMENTWISE.result(given, expr=recode)
+        for given in (b, b_zero or as_operand(np.zeros((), b.dtype)))
+    )
+    return step.operator.result(a, weights, a_zero, zero, *extras, **step.attributes)
+
+
+def _weights_by_columns(program: Program, step: Step) -> Operand | None:
+    """Bytes, and rows of an odd length, would otherwise be rewritten at every run."""
+    if step.operator is not MATMUL or "filters" in step.attributes:
+        return None
+    a, b = step.operands[:2]
+    size = b.dtype.itemsize
+    if not b.constant or size > 2 or (size == 2 and b.shape[-1] * size % WIDEST_ACCESS == 0):
+        return None
+    order = (*range(b.ndim - 2), b.ndim - 1, b.ndim - 2)
+    return MATMUL.result(a, transpose(b, order), *step.inputs[2:], **step.attributes, filters=order)
+
+
+def _channels_last(program: Program, step: Step) -> Operand | None:
+    if step.operator not in (CONV, DECONV) or "channels_last" in step.attributes:
+        return None
+    x, w = step.operands[:2]
+    taps = range(2, w.ndim)
+    filters: Shape = (1, *taps, 0) if step.operator is DECONV else (0, *taps, 1)
+    if step.operator is CONV and w.shape[1] == 1 < step.attributes["group"]:
+        filters = (*taps, 1, 0)
+    images = _all_last([x, *step.inputs[4:]], x.ndim)
+    inputs = images[0], transpose(w, filters), *step.inputs[2:4], *images[1:]
+    return _first(
+        step.operator.result(*inputs, **step.attributes, channels_last=True, filters=filters)
+    )
+
+
+def _sink(program: Program, step: Step) -> Operand | None:
+    """Do a step on the channels-last image that its input is a transposition of."""
+    result = step.outputs[0]
+    sources = [value for value in step.operands if value.ndim == result.ndim and _is_last(value)]
+    if not sources or len(step.outputs) > 1:
+        return None
+    order, how = to_channels_last(result.ndim), step.attributes
+    changed: dict[str, Any]
+    if step.operator is ELEMENTWISE and any(value.size == result.size for value in sources):
+        changed = {}
+    elif step.operator is POOL and not how.get("channels_last"):
+        changed = {"channels_last": True}
+    elif step.operator is REDUCE:
+        changed = {"axes": tuple(sorted(map(order.index, how["axes"])))}
+    elif step.operator is CONCAT:
+        changed = {"axis": order.index(how["axis"])}
+    elif step.operator in (PAD, SLICE):
+        names = ["ranges"] if step.operator is SLICE else ["starts", "ends"]
+        changed = {name: tuple(how[name][axis] for axis in order) for name in names}
+    else:
+        return None
+    return _first(step.operator.result(*_all_last(step.inputs, result.ndim), **{**how, **changed}))
+
+
+def _is_last(value: Value) -> bool:
+    step = made_by(value, TRANSPOSE)
+    order = inverse(to_channels_last(value.ndim))
+    return value.ndim > 2 and step is not None and step.attributes["perm"] == order
+
+
+def _all_last(values: Sequence[Value | None], rank: int) -> list[Operand | None]:
+    return [value and _last(value, rank) for value in values]
+
+
+def _last(value: Value, rank: int) -> Operand:
+    if value.ndim == rank and _is_last(value):
+        assert value.step is not None
+        return value.step.operands[0]
+    return transpose(
+        reshape(value, (*[1] * (rank - value.ndim), *value.shape)), to_channels_last(rank)
+    )
+
+
+def _first(image: Operand) -> Operand:
+    return transpose(image, inverse(to_channels_last(image.ndim)))

@@ -1,0 +1,80 @@
+"""The BLAS binding, against a stub library that refuses the other vendor's enum values."""
+
+import itertools
+import shutil
+import subprocess
+from contextlib import nullcontext
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from musasim import DeviceError
+from musasim.interface.blas import Gemm, Matrices
+from musasim.real.gpu.blas import open_blas
+from musasim.real.gpu.dialects import DIALECTS
+from tests.support import unavailable
+
+ENUMS = {"mu": ["-DPLAIN=111", "-DALGORITHM=0"], "cu": ["-DPLAIN=0", "-DALGORITHM=-1"]}
+
+
+def blas_at(path, prefix):
+    driver = SimpleNamespace(dialect=DIALECTS[prefix], version=(13, 0))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(f"MUSASIM_LIB{prefix.upper()}BLAS", str(path))
+        return open_blas(SimpleNamespace(driver=driver, current=nullcontext))
+
+
+@pytest.fixture(scope="module", params=ENUMS)
+def blas(request, tmp_path_factory):
+    if not shutil.which("cc"):
+        unavailable("no C compiler")
+    prefix, library = request.param, tmp_path_factory.mktemp("blas") / "stub.so"
+    flags = ["-shared", "-fPIC", f"-DNAME(x)={prefix}blas##x", *ENUMS[prefix]]
+    subprocess.run(
+        ["cc", *flags, "-o", library, Path(__file__).with_name("stub_blas.c")], check=True
+    )
+    return blas_at(library, prefix)
+
+
+def operand(shape, by_columns, dtype="f4"):
+    """A batch of matrices whose lines have gaps between them."""
+    batches, lines, length = (shape[0], shape[2], shape[1]) if by_columns else shape
+    values = (
+        np.random.default_rng(shape).integers(-9, 9, (batches, lines, length + 2)).astype(dtype)
+    )
+    steps = {"line_step": length + 2, "batch_step": values[0].size}
+    view = values[..., :length].mT if by_columns else values[..., :length]
+    return view, Matrices(dtype=values.dtype, by_columns=by_columns, **steps)
+
+
+def problem(batches, orders=(False, False, False), dtype="f4"):
+    shapes = [(batches, 3, 4), (batches, 4, 5), (batches, 3, 5)]
+    arrays, (a, b, out) = zip(*map(operand, shapes, orders, [dtype] * 3), strict=True)
+    gemm = Gemm(batches=batches, rows=3, columns=5, depth=4, a=a, b=b, out=out)
+    return gemm, arrays, [*(SimpleNamespace(address=x.ctypes.data) for x in arrays), None]
+
+
+@pytest.mark.parametrize("orders", list(itertools.product([False, True], repeat=3)))
+def test_every_order_of_the_three_matrices(blas, orders):
+    gemm, (a, b, out), buffers = problem(2 if blas.name == "cuBLAS" else 1, orders)
+    assert blas.supports(gemm)
+    blas.queue(gemm, buffers, stream=0)
+    np.testing.assert_array_equal(out, a @ b)
+
+
+def test_mublas_is_asked_only_for_what_is_known_of_it(blas):
+    for gemm, _, _ in (problem(2), problem(1, dtype="f8")):
+        assert blas.supports(gemm) == (blas.name == "cuBLAS")
+
+
+def test_a_refusal_is_an_error(blas):
+    gemm, _, buffers = problem(1, dtype="f2")
+    with pytest.raises(DeviceError, match="refused GemmEx, with status 15"):
+        blas.queue(gemm, buffers, stream=0)
+
+
+def test_a_library_that_is_absent_or_is_no_blas_is_not_offered(tmp_path):
+    assert blas_at(tmp_path / "absent.so", "mu") is None
+    assert blas_at("libm.so.6", "mu") is None
