@@ -42,6 +42,11 @@ class MemoryPort(Section, frozen=True, kw_only=True):
     pcie_read_latency: Annotated[Time, about("a NIC's read of this memory, there and back")] = 0.0
     pcie_write_latency: Annotated[Time, about("a NIC's write to this memory")] = 0.0
     rdma_rate: Annotated[BitRate, about("the most that one NIC moves to or from it")] = inf
+    rdma_both_ways: Annotated[BitRate, about("the same for the sum of both directions")] = inf
+    rdma_cache: Annotated[Window, about("how much of the buffers being sent it caches")] = inf
+    uncached_rdma_rate: Annotated[BitRate, about("the rate for buffers twice that or more")] = inf
+    send_gap: Annotated[Time, about("a QP's pause after sending a long message from it")] = 0.0
+    read_gap: Annotated[Time, about("a QP's pause after answering a long read from it")] = 0.0
     line: Annotated[Block, about("a message that starts off this boundary is misaligned")] = 64
     misaligned_read_cost: Annotated[Factor, about("fetch window used per misaligned byte")] = 1.0
     misaligned_write_rate: Annotated[BitRate, about("how fast it takes misaligned writes")] = inf
@@ -124,6 +129,10 @@ class Nic(Section, frozen=True, kw_only=True):
     staging_size: Annotated[Block, about("the size of message that waits half of that")] = 8192
     message_rate: Annotated[MessageRate, about("all queue pairs together")] = inf
     qp_message_time: Annotated[Time, about("one queue pair's time for each message")] = 0.0
+    qp_read_time: Annotated[Time, about("more for each read or atomic")] = 0.0
+    qp_receive_time: Annotated[Time, about("more for each message that takes a receive")] = 0.0
+    send_gap_size: Annotated[Block, about("the size of message with half of the send gap")] = 4096
+    read_gap_size: Annotated[Block, about("the size of read with half of the read gap")] = 4096
     atomic_time: Annotated[Time, about("the target's time for each atomic")] = 0.0
     knee: Annotated[Factor, about("1: per-message and per-byte times add; more: they overlap")] = (
         2.0

@@ -11,7 +11,7 @@ from musasim.hardware.fabric import NO_LINK
 from musasim.hardware.links import Demands, Kind, add
 from musasim.hardware.parameters import MemoryPort, Nic
 from musasim.hardware.topology import WRITE_OVERHEAD, Topology
-from musasim.interface.verbs import ATOMICS, FETCHES, Op, Transport
+from musasim.interface.verbs import ATOMICS, FETCHES, RECEIVED, Op, Transport
 
 PACKET_OVERHEAD = {"roce": 82, "ib": 26, "ideal": 0}
 _RETH, _AETH, _IMMEDIATE, _ATOMIC_ETH, _DETH = 16, 4, 4, 28, 8
@@ -61,6 +61,15 @@ class MessageCost(NamedTuple):
         return self.doorbell + self.outbound + self.inbound
 
 
+class Load(NamedTuple):
+    """What a message asks of the hardware, however fast that is."""
+
+    demands: Demands
+    switching: float
+    """Seconds in cables and switches, one way."""
+    misaligned_source: bool
+
+
 def message_cost(
     topology: Topology,
     message: Message,
@@ -69,34 +78,41 @@ def message_cost(
     remote_address: int = 0,
 ) -> MessageCost:
     """`connections` numbers the busy queue pairs that share this traffic, as the fabric does."""
-    nic, size = topology.profile.nic, message.size
-    fetches = message.op in FETCHES
-    ends = (message.initiator, local_address), (message.target, remote_address)
-    (source, source_address), (sink, sink_address) = reversed(ends) if fetches else ends
+    load = message_load(topology, message, connections, local_address, remote_address)
+    return priced(topology, message, load, len(connections))
 
+
+def message_load(
+    topology: Topology,
+    message: Message,
+    connections: tuple[int, ...],
+    local_address: int,
+    remote_address: int,
+) -> Load:
+    ends = (message.initiator, local_address), (message.target, remote_address)
+    (source, source_address), (sink, sink_address) = ends[::-1] if message.op in FETCHES else ends
     demands: Demands = {}
-    network = _cross_network(topology, demands, message, connections)
-    read = 0.0 if message.inline else _access(topology, demands, source, size, read=True)
-    write = _access(topology, demands, sink, size, read=False)
+    switching = _cross_network(topology, demands, message, connections)
+    if not message.inline:
+        _access(topology, demands, source, message.size, read=True)
+    _access(topology, demands, sink, message.size, read=False)
     if sink_address % _memory(topology, sink).line:
         kind = Kind.HOST_MISALIGNED if sink.gpu is None else Kind.GPU_MISALIGNED
-        add(demands, kind + (sink.nic if sink.gpu is None else sink.gpu), size)
+        add(demands, kind + (sink.nic if sink.gpu is None else sink.gpu), message.size)
+    return Load(demands, switching, source_address % _memory(topology, source).line != 0)
 
-    seconds, link = topology.bottleneck(demands)
-    limit = "nothing" if link is None else topology.name(link)
-    # Little's law: a NIC fetches no more than its window of PCIe reads in each read latency.
-    per_qp = nic.read_window_per_qp if fetches else nic.fetch_window_per_qp
-    fetch = size * read / max(nic.fetch_window, len(connections) * per_qp)
-    misaligned = source_address % _memory(topology, source).line != 0
-    if misaligned:
-        fetch *= _memory(topology, source).misaligned_read_cost
-    if fetch > seconds:
-        seconds, limit = fetch, "NIC fetch window" + (", misaligned" if misaligned else "")
-    per_message = nic.qp_message_time / len(connections)
-    if per_message > seconds:
-        limit = "QP message rate"
-    pace = _soft_maximum(seconds, per_message, nic.knee)
 
+def priced(topology: Topology, message: Message, load: Load, qps: int) -> MessageCost:
+    nic, size = topology.profile.nic, message.size
+    fetches = message.op in FETCHES
+    source, sink = message.initiator, message.target
+    if fetches:
+        source, sink = sink, source
+    read = 0.0 if message.inline else _latency(topology, source, read=True)
+    write = _latency(topology, sink, read=False)
+    pace, limit = _pace(topology, message, load, qps, _memory(topology, source), read)
+
+    network = 2 * nic.latency + load.switching
     staging = nic.staging_time * size / (size + nic.staging_size)
     if fetches:
         outbound, inbound = network + read, staging + network + write
@@ -105,7 +121,42 @@ def message_cost(
         # The target's NIC acknowledges without waiting for its memory.
         inbound = max(network - write, 0.0) if message.transport is Transport.RC else 0.0
     inbound += nic.completion_latency
-    return MessageCost(demands, pace, limit, nic.doorbell_latency, outbound, inbound)
+    return MessageCost(load.demands, pace, limit, nic.doorbell_latency, outbound, inbound)
+
+
+def _pace(
+    topology: Topology, message: Message, load: Load, qps: int, source: MemoryPort, read: float
+) -> tuple[float, str]:
+    """The slowest stage of the bytes, and each queue pair's own time beside and after it."""
+    nic, size = topology.profile.nic, message.size
+    fetches = message.op in FETCHES
+    seconds, link = topology.bottleneck(load.demands)
+    limit = "nothing" if link is None else topology.name(link)
+
+    # Little's law: a NIC fetches no more than its window of PCIe reads in each read latency.
+    per_qp = nic.read_window_per_qp if fetches else nic.fetch_window_per_qp
+    fetch = size * read / max(nic.fetch_window, qps * per_qp)
+    if load.misaligned_source:
+        fetch *= source.misaligned_read_cost
+    if fetch > seconds:
+        seconds = fetch
+        limit = "NIC fetch window" + (", misaligned" if load.misaligned_source else "")
+
+    # Buffers that are read in turn stop hitting a cache by the time they are twice its size.
+    missed = min(qps * size / source.rdma_cache - 1, 1.0)
+    if missed > 0 and (uncached := size / source.uncached_rdma_rate) > seconds:
+        seconds, limit = seconds + missed * (uncached - seconds), "buffers beyond the cache"
+
+    own = nic.qp_message_time
+    if fetches:
+        own += nic.qp_read_time
+        gap = source.read_gap * size / (size + nic.read_gap_size)
+    else:
+        own += nic.qp_receive_time if message.op in RECEIVED else 0.0
+        gap = source.send_gap * size / (size + nic.send_gap_size)
+    if max(own, gap) / qps > seconds:
+        limit = "QP message rate"
+    return _soft_maximum(seconds + gap / qps, own / qps, nic.knee), limit
 
 
 def wire_bytes(nic: Nic, message: Message) -> tuple[float, float]:
@@ -126,7 +177,7 @@ def wire_bytes(nic: Nic, message: Message) -> tuple[float, float]:
 def _cross_network(
     topology: Topology, demands: Demands, message: Message, connections: tuple[int, ...]
 ) -> float:
-    """Add the NICs, cables and switches, both ways. Returns the latency one way."""
+    """Add the NICs, cables and switches, both ways. Returns the latter two's latency one way."""
     nic, fabric = topology.profile.nic, topology.fabric
     near, far = message.initiator.nic, message.target.nic
     add(demands, Kind.NIC_MESSAGES + near, 1)
@@ -134,7 +185,7 @@ def _cross_network(
     if message.op in ATOMICS:
         add(demands, Kind.NIC_ATOMICS + far, nic.atomic_time)
     if near == far:
-        return 2 * nic.latency
+        return 0.0
 
     ends = np.array([near]), np.array([far])
     one_leaf = fabric.leaf(ends[0]) == fabric.leaf(ends[1])
@@ -147,30 +198,37 @@ def _cross_network(
             routes = fabric.routes(np.full_like(keys, source), np.full_like(keys, target), keys)
             for link, count in Counter(routes[routes != NO_LINK].tolist()).items():
                 add(demands, link, nbytes * count / len(connections))
-    return 2 * nic.latency + float(fabric.latency(*ends)[0])
+    return float(fabric.latency(*ends)[0])
 
 
-def _access(topology: Topology, demands: Demands, end: End, size: int, *, read: bool) -> float:
-    """Add a NIC's read or write of its memory. Returns the latency."""
+def _access(topology: Topology, demands: Demands, end: End, size: int, *, read: bool) -> None:
+    """Add a NIC's read or write of its memory."""
     nic, gpu = end
-    memory = _memory(topology, end)
     framed = topology.pcie_bytes(size, read=read)
     requests = WRITE_OVERHEAD * -(-size // topology.profile.pcie.read_request) if read else 0
     to_nic, from_nic = (framed, requests) if read else (0, framed)
     add(demands, Kind.NIC_PCIE_IN + nic, to_nic)
     add(demands, Kind.NIC_PCIE_OUT + nic, from_nic)
-    latency = memory.pcie_read_latency if read else memory.pcie_write_latency
     if gpu is None:
         add(demands, Kind.SWITCH_DOWN + topology.switch(nic), to_nic)
         add(demands, Kind.SWITCH_UP + topology.switch(nic), from_nic)
         add(demands, (Kind.HOST_RDMA_OUT if read else Kind.HOST_RDMA_IN) + nic, size)
-        return latency
+        add(demands, Kind.HOST_RDMA_BOTH + nic, size)
+        return
     add(demands, Kind.GPU_PCIE_OUT + gpu, to_nic)
     add(demands, Kind.GPU_PCIE_IN + gpu, from_nic)
     add(demands, (Kind.GPU_RDMA_OUT if read else Kind.GPU_RDMA_IN) + gpu, size)
+    add(demands, Kind.GPU_RDMA_BOTH + gpu, size)
     source, target = (gpu, nic) if read else (nic, gpu)
     topology.cross(demands, source, target, size, framed)
-    return latency + topology.crossing_latency(gpu, nic) * (2 if read else 1)
+
+
+def _latency(topology: Topology, end: End, *, read: bool) -> float:
+    memory = _memory(topology, end)
+    latency = memory.pcie_read_latency if read else memory.pcie_write_latency
+    if end.gpu is None:
+        return latency
+    return latency + topology.crossing_latency(end.gpu, end.nic) * (2 if read else 1)
 
 
 def _memory(topology: Topology, end: End) -> MemoryPort:
