@@ -89,6 +89,13 @@ def _finite(value: object) -> object:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def figure(value: float | None) -> str:
+    """Two decimals, or more if three digits need them."""
+    if value is None or not math.isfinite(value):
+        return ""
+    return f"{value:.2f}" if abs(value) >= 1 else f"{value:.3g}"
+
+
 def print_table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """A table whose cells stay plain text. A title that starts with `>` is right-aligned."""
     from rich import box

@@ -19,6 +19,7 @@ COMMANDS = {
     "doctor": "say what this host has, what is wrong with it, and how to mend it",
     "matrix": "measure every GPU and NIC pair, or every pair of hosts, and name the slow one",
     "parse": "read benchmark logs into measurement rows",
+    "validate": "show the model's error on published measurements, or on yours",
     "sweep": "run a command over a grid of what-ifs, and report on it",
     "infer": "run an ONNX or .mnn model, and time its operators",
     "profile": "list the hardware profiles, or show one with its provenance",

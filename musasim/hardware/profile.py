@@ -41,6 +41,8 @@ class Coverage(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     bytes: tuple[int, int]
     count: tuple[int, int] = (1, 1)
     """Queue pairs, or ranks."""
+    points: tuple[tuple[int, int], ...] = ()
+    """The very sizes and counts that were fitted, if they are recorded."""
 
 
 class Profile(Struct, frozen=True, kw_only=True):

@@ -1,0 +1,129 @@
+"""`musasim validate`: the model's error on published measurements, or on the files given."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from musasim import launch
+from musasim.cli import common
+from musasim.cli.parse import add_fact_options, read_measurements
+from musasim.interface.errors import UsageError
+
+if TYPE_CHECKING:
+    from musasim.hardware.profile import Profile
+    from musasim.perf.calibration.validating import Comparison
+
+_MOST_ROWS_SHOWN = 40
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = common.command_parser(
+        "validate",
+        "Put the model's prediction beside each measurement: those that ship with musasim "
+        "(--dataset picks one), or those in the files. A large error does not change the exit "
+        "status; `musasim check` judges.",
+    )
+    add = parser.add_argument
+    add("files", nargs="*", metavar="FILE", help="logs, JSON or CSV; `-` is standard input")
+    add("--sim", metavar="PROFILE", help="by default, the built-in one of each row's hardware")
+    common.add_set_option(parser)
+    add("--rows", action="store_true", help="list every row, however many there are")
+    add_fact_options(parser)
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    arguments = _parser().parse_intermixed_args(argv)
+
+    from musasim.perf.calibration import validating
+
+    overrides = common.parse_overrides(arguments.set)
+    profile = launch.profile_for({"sim": arguments.sim, "overrides": overrides})
+    if arguments.files:
+        results = _compare_files(arguments, profile)
+    else:
+        datasets = [arguments.dataset] if arguments.dataset else []
+        with common.progress("calibrating") as advance:
+            results = validating.compare_published(datasets, profile, advance)
+    summary = [
+        {"dataset": dataset, "profile": basis, "fitted": fitted, **errors._asdict()}
+        for (dataset, basis, fitted), errors in validating.summarise(results).items()
+    ]
+    if arguments.json:
+        common.print_json((result.record() for result in results), simulated=True, summary=summary)
+        _print_unmodelled(results, profile)
+        return 0
+    print("SIMULATED: the predictions come from a model, not from hardware.\n")
+    if arguments.rows or len(results) <= _MOST_ROWS_SHOWN:
+        _print_rows(results)
+    if summary:
+        common.print_table(
+            ["dataset", "profile", "points", ">rows", ">median", ">90th pct", ">worst"],
+            [
+                (
+                    *(line["dataset"], line["profile"], "fitted" if line["fitted"] else "unseen"),
+                    *(line["points"], *(f"{line[key]:.1%}" for key in ("median", "p90", "worst"))),
+                )
+                for line in summary
+            ],
+        )
+    if any(result.fitted for result in results):
+        print(
+            "\nThe profile was tuned to the fitted rows: their error shows a fit, not a validation."
+        )
+    sources = dict.fromkeys(result.row.source_url for result in results if result.row.source_url)
+    if 0 < len(sources) <= 3:
+        print("Measurements from", ", ".join(sources))
+    _print_unmodelled(results, profile)
+    return 0
+
+
+def _compare_files(arguments: argparse.Namespace, profile: Profile | None) -> list[Comparison]:
+    """A row whose figure is blank or impossible still gets its prediction, and no error."""
+    from dataclasses import replace
+
+    from musasim.perf.calibration.validating import compare
+    from musasim.perf.measurements import Problem
+
+    entries = read_measurements(arguments.files, arguments).entries
+    kept = [entry for entry in entries if not isinstance(entry, Problem) or entry.row]
+    rows = [row for e in kept if (row := e.row if isinstance(e, Problem) else e) is not None]
+    if not rows:
+        raise UsageError("no result could be used")
+    return [
+        replace(result, trusted=not isinstance(entry, Problem))
+        for entry, result in zip(kept, compare(rows, profile), strict=True)
+    ]
+
+
+def _print_rows(results: Sequence[Comparison]) -> None:
+    from musasim.perf.calibration.models import describe
+
+    lines = []
+    for result in results:
+        row = result.row
+        kind = "fitted" if result.fitted else "extrapolated" if result.extrapolated else "unseen"
+        lines.append(
+            (
+                describe(row),
+                common.figure(row.value),
+                common.figure(result.predicted),
+                row.unit,
+                None if result.error is None else f"{result.error:+.1%}",
+                kind if result.prediction else "no model",
+                result.prediction.limit if result.prediction else None,
+            )
+        )
+    common.print_table(
+        ["test", ">measured", ">simulated", "unit", ">error", "point", "limited by"], lines
+    )
+    print()
+
+
+def _print_unmodelled(results: Sequence[Comparison], profile: Profile | None) -> None:
+    if count := sum(result.prediction is None for result in results):
+        advice = "" if profile else "; `musasim calibrate` makes a profile to give as --sim"
+        print(f"No model for {count} of the {len(results)} rows{advice}.", file=sys.stderr)

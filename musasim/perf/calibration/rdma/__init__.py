@@ -1,0 +1,1 @@
+"""perftest's rows: their prediction, their fit, and what explains a shortfall."""

@@ -1,0 +1,150 @@
+"""The model's error on measurements, with the points that it was fitted to kept apart."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from musasim.hardware.loading import load_profile
+from musasim.hardware.profile import Profile
+from musasim.interface.errors import UsageError, suggestion
+from musasim.perf.calibration.calibrating import Progress, calibrate
+from musasim.perf.calibration.contract import Prediction, RowModel, Trial
+from musasim.perf.calibration.errors import Errors
+from musasim.perf.calibration.models import by_model
+from musasim.perf.measurements import published
+from musasim.perf.measurements.rows import Measurement
+
+# Up to so many published rows are predicted the long way, by running the benchmarks.
+_MOST_RUNS = 32
+
+
+@dataclass(frozen=True)
+class Comparison:
+    row: Measurement
+    prediction: Prediction | None = None
+    basis: str | None = None
+    """The profile's name, or how one was calibrated."""
+    fitted: bool = False
+    extrapolated: bool = False
+    trusted: bool = True
+    """False if the row's figure is blank or impossible."""
+
+    @property
+    def predicted(self) -> float | None:
+        """In the row's own unit."""
+        return self.row.in_own_unit(self.prediction.si) if self.prediction else None
+
+    @property
+    def error(self) -> float | None:
+        if self.prediction is None or not self.trusted:
+            return None
+        return self.prediction.si / self.row.si - 1
+
+    def record(self) -> dict[str, object]:
+        known = self.prediction is not None
+        return self.row.record() | {
+            "predicted": self.predicted,
+            "error": self.error,
+            "bottleneck": self.prediction.limit if self.prediction else None,
+            "profile": self.basis,
+            "fitted": self.fitted if known else None,
+            "extrapolated": self.extrapolated if known else None,
+        }
+
+
+def compare(
+    rows: Sequence[Measurement], profile: Profile | None, *, by_running: bool = False
+) -> list[Comparison]:
+    """One for each row, in order. With no profile, each row takes its hardware's built-in one."""
+    results = [Comparison(row) for row in rows]
+    for model, positions in by_model(rows):
+        groups: dict[str | None, list[int]] = {}
+        for at in positions:
+            groups.setdefault(profile.name if profile else model.built_in(rows[at]), []).append(at)
+        for name, group in groups.items():
+            if name is None:
+                continue
+            own = profile or load_profile(name)
+            predict = model.run if by_running else model.predict
+            for at, found in zip(group, predict(own, [rows[at] for at in group]), strict=True):
+                if found and 0 < found.si < math.inf:
+                    inside = model.is_inside(own, rows[at])
+                    fitted = inside and _was_fitted(model, own, rows[at])
+                    results[at] = Comparison(rows[at], found, name, fitted, not inside)
+    return results
+
+
+def select(rows: Sequence[Measurement], datasets: Sequence[str]) -> list[Measurement]:
+    """With no names, all."""
+    known = {row.dataset for row in rows if row.dataset}
+    for name in datasets:
+        if name not in known:
+            raise UsageError(f"no dataset is called {name!r}. {suggestion(name, sorted(known))}")
+    return [row for row in rows if not datasets or row.dataset in datasets]
+
+
+def compare_published(
+    datasets: Sequence[str] = (),
+    profile: Profile | None = None,
+    progress: Progress = lambda done, total: None,
+) -> list[Comparison]:
+    """The shipped rows against a profile; or else against their built-in ones, then the trials."""
+    rows = select(published(), datasets)
+    results = compare(rows, profile, by_running=len(rows) <= _MOST_RUNS)
+    if profile:
+        return results
+    wanted = set(rows)
+    trials = [
+        trial
+        for model, positions in by_model(published())
+        for trial in model.trials([published()[at] for at in positions])
+        if wanted.intersection(trial.unseen)
+    ]
+    tried: dict[tuple[str, Measurement, bool], Comparison] = {}
+    for done, trial in enumerate(trials):
+        progress(done, len(trials))
+        for found in run_trial(trial):
+            if found.row in wanted:
+                tried.setdefault((trial.name, found.row, found.fitted), found)
+    covered = {row for _, row, _ in tried}
+    return [r for r in results if r.prediction or r.row not in covered] + list(tried.values())
+
+
+def run_trial(trial: Trial) -> list[Comparison]:
+    profile = calibrate(trial.fitted, assess=False).profile
+    return [
+        Comparison(found.row, found.prediction, trial.name, fitted, found.extrapolated)
+        for rows, fitted in ((trial.fitted, True), (trial.unseen, False))
+        for found in compare(rows, profile)
+    ]
+
+
+def summarise(results: Iterable[Comparison]) -> dict[tuple[str, str, bool], Errors]:
+    """By dataset, basis, and whether the rows were fitted."""
+    groups: dict[tuple[str, str, bool], list[float]] = {}
+    for result in results:
+        if result.error is not None:
+            key = result.row.dataset or "", result.basis or "", result.fitted
+            groups.setdefault(key, []).append(result.error)
+    return {key: errors for key, misses in groups.items() if (errors := Errors.of(misses))}
+
+
+def _was_fitted(model: RowModel[Any], profile: Profile, row: Measurement) -> bool:
+    point = model.point(row)
+    assert point is not None
+    ranges = [r for r in profile.measured if (r.what, r.memory) == (point.what, point.memory)]
+    if any(known.points for known in ranges):
+        return any((point.bytes, point.number) in known.points for known in ranges)
+    # The built-in profiles were fitted to the published figures of their hardware.
+    return model.built_in(row) is not None and (point, row.si) in _published_figures(model)
+
+
+@cache
+def _published_figures(model: RowModel[Any]) -> set[tuple[object, float]]:
+    rows = published()
+    own = (rows[at] for other, positions in by_model(rows) if other is model for at in positions)
+    return {(model.point(row), row.si) for row in own if model.built_in(row)}
