@@ -20,6 +20,8 @@ OUT_OF_MEMORY, DEVICE_UNAVAILABLE, INVALID_CONTEXT = 2, 46, 201
 
 
 class SimDevice(Device):
+    memory_is_on_host = True
+
     def __init__(self, rank: SimRank, ordinal: int) -> None:
         self.rank = rank
         self.world = world = rank.world

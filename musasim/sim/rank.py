@@ -124,6 +124,9 @@ class SimRank(Rank):
     def warn_of_leaks(self) -> None:
         """GPU and pinned memory is scarce, so a program that forgets some is told."""
         devices = vars(self).get("gpus", ())
+        # A pool belongs to its stream, and gives its memory back when that closes.
+        for stream in [stream for device in devices for stream in device.streams]:
+            stream.close()
         leaks = [
             child.storage
             for device in devices
