@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -86,7 +85,8 @@ def relative_errors(got: Array, expected: Array, tolerance: float = 1) -> Array:
         bits = f"u{expected.itemsize}"
         return np.where(got.view(bits) == expected.view(bits), 0, np.inf)
     bound = tolerance * BOUNDS[expected.dtype]
-    finest = float(ml_dtypes.finfo(expected.dtype).smallest_subnormal)
+    # Subnormals are further apart than any share of their value, and may round either way.
+    finest = float(np.array(1, f"u{expected.itemsize}").view(expected.dtype))
     with np.errstate(all="ignore"):
         got, expected = got.astype(FLOAT64), expected.astype(FLOAT64)
         ordinary = np.abs(expected[np.isfinite(expected) & (expected != 0)])
@@ -145,12 +145,12 @@ class _Checking(EagerContext):
     ) -> None:
         found = {storage: _bytes(storage) for storage in expected}
         results = [
-            (number, _twin_argument(param, arg, found), _twin_argument(param, arg, expected))
+            (number, param, _twin_argument(param, arg, found), _twin_argument(param, arg, expected))
             for number, (param, arg) in enumerate(args, 1)
             if param.writes and isinstance(arg, Tensor) and arg.size
         ]
-        for number, got, wanted in results:
-            if isinstance(args[number - 1][0], Scratch):
+        for number, param, got, wanted in results:
+            if isinstance(param, Scratch):
                 got[:] = wanted
             errors = relative_errors(got, wanted, self._tolerance)
             worst = int(errors.argmax())
@@ -160,6 +160,7 @@ class _Checking(EagerContext):
                     f"{launch}: {np.count_nonzero(errors > 1)} of argument {number}'s {got.size} "
                     f"values are wrong; element {worst} is {got[worst]}, not {wanted[worst]}"
                 )
+            # Whatever differs after this lies outside the outputs.
             got[:] = wanted
         if not all(np.array_equal(found[storage], expected[storage]) for storage in expected):
             raise CheckError(f"{launch}: it wrote outside its outputs")

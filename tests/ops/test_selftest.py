@@ -8,8 +8,10 @@ import pytest
 import musasim
 from musasim.cli.main import main
 from musasim.ops import selftest
+from musasim.ops.kernels import cases
 from musasim.ops.kernels.case import Case
 from musasim.ops.kernels.source import kernel_names
+from musasim.real.gpu.compilers import Nvrtc
 from tests.support import ROOT
 
 # Every index is 64-bit, and every grid is one block that must loop over all the work.
@@ -70,12 +72,17 @@ def forgets_the_last(out, x):
     out[:-1] = x[:-1]
 
 
+def writes_one_too_many(out, x):
+    np.lib.stride_tricks.as_strided(out, [5])[:] = [*x, 9]
+
+
 @pytest.mark.parametrize(
     ("on_the_gpu", "message"),
     [
         (np.copyto, ""),
         (slightly_off, "3 of argument 1's 4 values are wrong"),
         (forgets_the_last, "element 3 is nan, not 0.0"),
+        (writes_one_too_many, "wrote outside its outputs"),
     ],
 )
 def test_a_wrong_kernel_fails(on_the_gpu, message, monkeypatch, capsys):
@@ -106,3 +113,19 @@ def test_a_subnormal_may_round_either_way():
     step = np.finfo("f2").smallest_subnormal
     errors = selftest.relative_errors(np.array([13, 15], "f2") * step, np.full(2, 12 * step))
     assert errors[0] <= 1 < errors[1]
+
+
+@pytest.mark.slow
+def test_every_kernel_compiles_as_cuda(monkeypatch):
+    """NVRTC refuses some C++ that emulation takes, such as generic lambdas. It needs no GPU."""
+    try:
+        compiler = Nvrtc(13)
+    except musasim.UnavailableError as error:
+        pytest.skip(str(error))
+    kernels = []
+    with musasim.open(sim="s5000") as rank:
+        monkeypatch.setattr(rank.device(), "load", lambda *some: kernels.extend(some))
+        selftest.compile_cases(rank.device(), cases.CASES)
+    assert len(kernels) > 50
+    for kernel in kernels:
+        assert compiler.compile(kernel.text(), "sm_90", kernel.name)

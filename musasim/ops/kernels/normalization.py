@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +32,7 @@ from musasim.ops.kernels.lines import (
     share_out,
 )
 from musasim.ops.kernels.movement import fill
-from musasim.ops.kernels.pointwise import elementwise
+from musasim.ops.kernels.pointwise import TWIN_PIECE, elementwise
 from musasim.ops.kernels.source import source
 from musasim.ops.tensor import Tensor
 
@@ -151,21 +151,30 @@ def _plan(
     return _Passes(pack, held if tuned and held <= most_held else 0, teams.style), teams
 
 
+def _batches(lines: Array) -> Iterator[slice]:
+    """A few lines at a time, so that a twin's intermediate arrays stay small."""
+    step = max(TWIN_PIECE * len(lines) // lines.size, 1)
+    return (slice(start, start + step) for start in range(0, len(lines), step))
+
+
+def _softmax(values: Array, log: bool) -> Any:
+    shifted = values - values.max(1, keepdims=True)
+    terms = np.exp(shifted)
+    if not log:
+        return terms / terms.sum(1, keepdims=True)
+    is_peak = shifted == 0
+    terms[is_peak] = 0
+    others = is_peak.sum(1, terms.dtype, keepdims=True) - 1 + terms.sum(1, keepdims=True)
+    return shifted - np.log1p(others)
+
+
 @functools.cache
 def _softmax_kernel(dtype: DType, log: bool, passes: _Passes) -> Kernel:
     @np.errstate(all="ignore")
     def twin(out: Array, x: Array, lines: Any) -> None:
-        values = widen(as_lines(x, lines))
-        shifted = values - values.max(1, keepdims=True)
-        terms = np.exp(shifted)
-        if log:
-            is_peak = shifted == 0
-            terms[is_peak] = 0
-            others = is_peak.sum(1, terms.dtype, keepdims=True) - 1 + terms.sum(1, keepdims=True)
-            result = shifted - np.log1p(others)
-        else:
-            result = np.divide(terms, terms.sum(1, keepdims=True), out=terms)
-        out[:] = convert(result, dtype).ravel()
+        out, x = as_lines(out, lines), as_lines(x, lines)
+        for some in _batches(x):
+            out[some] = convert(_softmax(widen(x[some]), log), dtype)
 
     def cost(out: Any, x: Any, lines: Any) -> Cost:
         return Cost(
@@ -194,19 +203,22 @@ def _layer_norm_kernel(norm: _Norm, passes: _Passes) -> Kernel:
     @np.errstate(all="ignore")
     def twin(out: Array, means: Any, inverses: Any, x: Array, *rest: Any) -> None:
         residual, scale, bias, epsilon, lines = rest
-        values = widen(x) + widen(residual) if norm.residual else widen(x)
-        values = values.reshape(-1, lines["length"])
-        mean = np.zeros((len(values), 1), wide) if norm.rms else values.mean(1, keepdims=True)
-        values = values - mean
-        inverse = 1 / np.sqrt(np.square(values).mean(1, keepdims=True) + epsilon)
-        values *= inverse
-        if norm.scale:
-            values *= convert(scale, wide)
-        if norm.bias:
-            values += convert(bias, wide)
-        for to, result in ((out, values), (means, mean), (inverses, inverse)):
-            if to is not None:
-                to[:] = convert(result, to.dtype).ravel()
+        x = as_lines(x, lines)
+        for some in _batches(x):
+            values = widen(x[some])
+            if norm.residual:
+                values = values + widen(as_lines(residual, lines)[some])
+            mean = np.zeros((), wide) if norm.rms else values.mean(1, keepdims=True)
+            values = values - mean
+            inverse = 1 / np.sqrt(np.square(values).mean(1, keepdims=True) + epsilon)
+            values *= inverse
+            if norm.scale:
+                values *= convert(scale, wide)[:, None]
+            if norm.bias:
+                values += convert(bias, wide)[:, None]
+            for to, result in ((out, values), (means, mean), (inverses, inverse)):
+                if to is not None:
+                    as_lines(to, lines)[some] = convert(result, to.dtype)
 
     def cost(out: Any, means: Any, inverses: Any, x: Any, residual: Any, *rest: Any) -> Cost:
         once = sum(each.nbytes for each in (out, means, inverses, *rest[:2]) if each is not None)
