@@ -1,6 +1,7 @@
 // Linked into every kernel image. Kernels are compiled with GCC's address and alignment
 // sanitizers in their call-out form; these are the functions that they call.
 #include "emu/abi.h"
+#include "emu/narrow.h"
 
 using namespace musa_emu;
 
@@ -86,6 +87,12 @@ void *__wrap_memset(void *target, int value, size_t bytes) {
 
 void *__wrap_malloc(size_t bytes) { return musa_emu_services.allocate(bytes); }
 void __wrap_free(void *pointer) { musa_emu_services.release(pointer); }
+
+// The C library's may order zeros either way, and let a signalling NaN win.
+float __wrap_fminf(float a, float b) { return least(a, b); }
+float __wrap_fmaxf(float a, float b) { return greatest(a, b); }
+double __wrap_fmin(double a, double b) { return least(a, b); }
+double __wrap_fmax(double a, double b) { return greatest(a, b); }
 
 void __wrap___assert_fail(const char *condition, const char *, unsigned, const char *) {
     char message[512];

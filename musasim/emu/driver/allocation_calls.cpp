@@ -28,7 +28,8 @@ AllocationRef require_start(uintptr_t address, Kind kind, Kind other_kind) {
     if (allocation->kind != kind && allocation->kind != other_kind)
         refuse(MUSA_ERROR_INVALID_VALUE, "this is the wrong call for " + describe(*allocation));
     if (allocation->start != address)
-        refuse(MUSA_ERROR_INVALID_VALUE, "the pointer is not the start of " + describe(*allocation));
+        refuse(MUSA_ERROR_INVALID_VALUE,
+               "the pointer is not the start of " + describe(*allocation));
     return allocation;
 }
 
@@ -44,7 +45,9 @@ void store(void *target, T value) {
     memcpy(target, &value, sizeof value);
 }
 
-size_t whole_pages(size_t bytes) { return (bytes + page_bytes() - 1) / page_bytes() * page_bytes(); }
+size_t whole_pages(size_t bytes) {
+    return (bytes + page_bytes() - 1) / page_bytes() * page_bytes();
+}
 
 // A NIC maps whole pages, so a range may reach to the end of the allocation's last page.
 AllocationRef require_pages(uintptr_t address, size_t bytes) {
@@ -177,7 +180,8 @@ MUresult muPointerGetAttribute(void *value, MUpointer_attribute attribute, MUdev
         case MU_POINTER_ATTRIBUTE_DEVICE_POINTER: return store(value, pointer);
         case MU_POINTER_ATTRIBUTE_SYNC_MEMOPS: return store<int>(value, found->synchronous_copies);
         case MU_POINTER_ATTRIBUTE_BUFFER_ID: return store(value, found->number);
-        case MU_POINTER_ATTRIBUTE_IS_MANAGED: return store<int>(value, found->kind == Kind::managed);
+        case MU_POINTER_ATTRIBUTE_IS_MANAGED:
+            return store<int>(value, found->kind == Kind::managed);
         case MU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: return store(value, found->context->device);
         case MU_POINTER_ATTRIBUTE_RANGE_START_ADDR: return store(value, found->start);
         case MU_POINTER_ATTRIBUTE_RANGE_SIZE: return store(value, found->bytes);

@@ -75,7 +75,9 @@ const Kernel *kernel;
 Index *thread_index;
 void **arguments;
 
-Lanes first_lanes(unsigned count) { return count == MAX_LANES ? ~Lanes{} : (Lanes{1} << count) - 1; }
+Lanes first_lanes(unsigned count) {
+    return count == MAX_LANES ? ~Lanes{} : (Lanes{1} << count) - 1;
+}
 
 template <class Visit>
 void for_each_lane(const Warp &warp, Lanes lanes, Visit visit) {
@@ -122,7 +124,8 @@ void complete(Warp &warp, Operation operation, Lanes present) {
 Lanes company_of(const Thread &thread) {
     Lanes company = 0;
     for_each_lane(*thread.warp, thread.warp->waiting & thread.partners, [&](Thread &other) {
-        bool same_call = thread.operation != Operation::active_mask || other.source == thread.source;
+        bool same_call =
+            thread.operation != Operation::active_mask || other.source == thread.source;
         if (other.operation == thread.operation && other.partners == thread.partners && same_call)
             company |= other.bit;
     });
@@ -248,8 +251,9 @@ Thread &take_part(Operation operation, unsigned mask, uint64_t value, unsigned s
 
 Vote vote(unsigned mask, bool predicate) {
     const Thread &thread = take_part(Operation::vote, mask, predicate);
-    return {unsigned(thread.yes >> mask_base(thread)), unsigned(thread.present >> mask_base(thread)),
-            thread.yes != 0, thread.yes == thread.present};
+    return {unsigned(thread.yes >> mask_base(thread)),
+            unsigned(thread.present >> mask_base(thread)), thread.yes != 0,
+            thread.yes == thread.present};
 }
 
 void reserve_stacks() {
@@ -338,7 +342,7 @@ void abandon_block() {
     __builtin_unreachable();
 }
 
-bool is_stack_guard(uintptr_t address) {
+bool is_in_stacks(uintptr_t address) {
     return address - reinterpret_cast<uintptr_t>(stacks) < STACKS_BYTES;
 }
 

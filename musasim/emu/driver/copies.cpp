@@ -59,13 +59,14 @@ void queue_copy(const Copy &copy, MUstream handle, bool blocking) {
     Span target = checked_span("the target", copy.target_side, copy.target, copy.bytes);
     Span source = checked_span("the source", copy.source_side, copy.source, copy.bytes);
     // Even the blocking calls return at once from a copy within device memory.
-    bool wait = blocking && (target.is_host() || source.is_host() ||
-                             target.allocation->kind == Kind::managed ||
-                             target.wants_synchronous() || source.wants_synchronous());
+    bool wait = blocking &&
+                (target.is_host() || source.is_host() || target.allocation->kind == Kind::managed ||
+                 target.wants_synchronous() || source.wants_synchronous());
     // Drivers stage pageable memory before they return, so the caller may reuse it.
     std::shared_ptr<std::string> staged;
     if (!wait && !source.allocation && !target.is_host() && !stream->capture)
-        staged = std::make_shared<std::string>(reinterpret_cast<char *>(source.address), copy.bytes);
+        staged =
+            std::make_shared<std::string>(reinterpret_cast<char *>(source.address), copy.bytes);
     Point done = submit(stream, [=, &context = *stream->context] {
         const char *from = staged ? staged->data() : source.resolve(context);
         char *to = from ? target.resolve(context) : nullptr;

@@ -45,7 +45,9 @@ std::vector<int> visible_cards(int count) {
     return cards;
 }
 
-void print(const std::string &message) { fprintf(stderr, "musasim emulate: %s\n", message.c_str()); }
+void print(const std::string &message) {
+    fprintf(stderr, "musasim emulate: %s\n", message.c_str());
+}
 
 struct ErrorText {
     MUresult code;

@@ -34,7 +34,8 @@ void note_use(const SharedVariable &variable, void *site) {
     if (total > MAX_SHARED_BYTES)
         kernel_fault(MUSA_ERROR_LAUNCH_FAILED,
                      format("used %zu bytes of shared memory, and a block may have %zu", total,
-                            MAX_SHARED_BYTES), site);
+                            MAX_SHARED_BYTES),
+                     site);
 }
 
 // Within its own image a kernel may touch anything but the margins of shared variables.
@@ -49,14 +50,16 @@ Window image_window(uintptr_t address, size_t bytes, const char *verb, void *sit
     size_t size = usable_bytes(*next), offset = address - next->start;
     if (offset >= size || bytes > size - offset)
         kernel_fault(MUSA_ERROR_ILLEGAL_ADDRESS,
-                     format("%s out of bounds: %zu bytes at offset %ld of %s (%zu bytes)", verb,
-                            bytes, long(offset), next->name.c_str(), size), site);
+                     format("%s %zu bytes at offset %ld of %s (%zu bytes): out of bounds", verb,
+                            bytes, long(offset), next->name.c_str(), size),
+                     site);
     note_use(*next, site);
     return {next->start, size};
 }
 
 bool is_reachable(const Allocation &allocation, const Context &context) {
-    if (allocation.kind != Kind::device || allocation.context->device == context.device) return true;
+    if (allocation.kind != Kind::device || allocation.context->device == context.device)
+        return true;
     return std::count(context.peers.begin(), context.peers.end(), allocation.context);
 }
 
@@ -73,7 +76,7 @@ std::string matching_argument(uintptr_t address) {
         best_distance = address - value;
         best = index + 1;
     }
-    return best ? format(", through argument %u", best) : "";
+    return best ? format(" (through argument %u)", best) : "";
 }
 
 Window allocation_window(uintptr_t address, size_t bytes, const char *verb, void *site) {
@@ -82,11 +85,13 @@ Window allocation_window(uintptr_t address, size_t bytes, const char *verb, void
     if (!allocation || !allocation->holds(address, bytes))
         kernel_fault(MUSA_ERROR_ILLEGAL_ADDRESS,
                      format("%s %s%s", verb, locate(address, bytes).c_str(),
-                            matching_argument(address).c_str()), site);
+                            matching_argument(address).c_str()),
+                     site);
     if (!is_reachable(*allocation, context))
         kernel_fault(MUSA_ERROR_ILLEGAL_ADDRESS,
                      format("%s %s from device %d, which has not enabled peer access", verb,
-                            describe(*allocation).c_str(), context.device), site);
+                            describe(*allocation).c_str(), context.device),
+                     site);
     if (process_is_ending && allocation->kind == Kind::registered) abandon_block();
     return open_to_kernels(*allocation, address, bytes);
 }
@@ -154,15 +159,15 @@ Services kernel_services() {
     };
     services.misaligned = [](uintptr_t address, size_t alignment, const char *type, void *site) {
         // A wild pointer is the worse fault, and is often misaligned too.
-        const Window &stacks = kernel_services().stacks;
-        if (address - stacks.start >= stacks.size) admit_access(address, 1, "used", call_at(site));
+        if (!is_in_stacks(address)) admit_access(address, 1, "used", call_at(site));
         AllocationRef allocation = allocation_at(address);
         std::string place = allocation ? format("offset %lu of %s", address - allocation->start,
                                                 describe(*allocation).c_str())
                                        : format("%#lx, in shared or local memory", address);
         kernel_fault(MUSA_ERROR_MISALIGNED_ADDRESS,
                      format("used a misaligned address: %s needs a multiple of %zu, and is at %s",
-                            type, alignment, place.c_str()), call_at(site));
+                            type, alignment, place.c_str()),
+                     call_at(site));
     };
     services.fail = [](int code, const char *message, void *site) {
         kernel_fault(MUresult(code), message, call_at(site));

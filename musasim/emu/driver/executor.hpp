@@ -32,7 +32,7 @@ void prepare_block(const Launch &launch);
 // Returns false if the block was abandoned.
 bool run_block(bool last_warp_first);
 [[noreturn]] void abandon_block();
-bool is_stack_guard(uintptr_t address);
+bool is_in_stacks(uintptr_t address);
 
 void multiply_matrices(const MatrixProduct *const *shares, int lanes);
 

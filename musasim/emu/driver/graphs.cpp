@@ -14,9 +14,10 @@ auto &captures = immortal<std::vector<std::shared_ptr<Capture>>>();
 
 bool is_joined(const Capture &capture) {
     Progress &seen = capture.members.front()->progress;
-    return std::all_of(capture.members.begin(), capture.members.end(), [&](const StreamRef &member) {
-        return seen[member.get()] == member->progress[member.get()];
-    });
+    return std::all_of(capture.members.begin(), capture.members.end(),
+                       [&](const StreamRef &member) {
+                           return seen[member.get()] == member->progress[member.get()];
+                       });
 }
 
 }  // namespace

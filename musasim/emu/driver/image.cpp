@@ -113,11 +113,12 @@ void find_shared_variables(Module &module, const Symbols &symbols) {
     for (auto &[name, symbol] : symbols) {
         if (!symbol.is_data || (name != dynamic && name.find(SHARED_MARK) == name.npos)) continue;
         std::string readable = demangle(name);
-        readable = name == dynamic ? "dynamic shared memory"
-                                   : "shared variable " + readable.substr(
-                                         readable.rfind(SHARED_MARK) + SHARED_MARK.size());
-        module.shared.push_back({readable, name, symbol.address + SHARED_MARGIN,
-                                 symbol.bytes - 2 * SHARED_MARGIN});
+        readable = name == dynamic
+                       ? "dynamic shared memory"
+                       : "shared variable " +
+                             readable.substr(readable.rfind(SHARED_MARK) + SHARED_MARK.size());
+        module.shared.push_back(
+            {readable, name, symbol.address + SHARED_MARGIN, symbol.bytes - 2 * SHARED_MARGIN});
     }
     std::sort(module.shared.begin(), module.shared.end(),
               [](auto &a, auto &b) { return a.start < b.start; });
@@ -190,7 +191,8 @@ std::shared_ptr<Module> load_module(std::string library, Context &context) {
     module->context = &context;
     module->library = std::move(library);
     MemoryFile file;
-    if (!file.fill(module->library.data(), module->library.size())) refuse(MUSA_ERROR_OUT_OF_MEMORY);
+    if (!file.fill(module->library.data(), module->library.size()))
+        refuse(MUSA_ERROR_OUT_OF_MEMORY);
     module->loaded = dlopen(unique_path(file.descriptor).c_str(), RTLD_NOW | RTLD_LOCAL);
     if (!module->loaded) refuse(MUSA_ERROR_INVALID_IMAGE, dlerror());
     link_map *mapping;
@@ -229,12 +231,13 @@ std::string source_line(const Module &module, uintptr_t instruction) {
     std::string command = format("addr2line -i -e /proc/%d/fd/%d %#lx 2>/dev/null", getpid(),
                                  file.descriptor, instruction - module.base);
     std::unique_ptr<FILE, int (*)(FILE *)> frames(popen(command.c_str(), "r"), pclose);
-    // Innermost first. The user's own line is the first that is not in a header of ours or of GCC.
+    // Frames come innermost first, and the first outside our headers and GCC's is the user's.
+    const char *const NOT_USERS[] = {"/include/emu/", "/include/musa_", "/include/mma.h",
+                                     "/include/cooperative_groups.h", "/include/c++/"};
     for (char frame[4096]; frames && fgets(frame, sizeof frame, frames.get());) {
         std::string place(frame, strcspn(frame, "\n"));
-        if (place[0] == '?' || place.find("/include/emu/") != place.npos ||
-            place.find("/include/musa_") != place.npos || place.find("/include/mma.h") != place.npos ||
-            place.find("/include/c++/") != place.npos)
+        auto is_in = [&](const char *path) { return place.find(path) != place.npos; };
+        if (place[0] == '?' || std::any_of(std::begin(NOT_USERS), std::end(NOT_USERS), is_in))
             continue;
         place.erase(std::min(place.find(" (discriminator"), place.size()));
         return " at " + place.substr(place.rfind('/') + 1);

@@ -62,7 +62,8 @@ void multiply_as(const MatrixProduct *const *shares, int lanes) {
             Sum run[RUN];
             std::copy_n(sums + row * n + first, RUN, run);
             for (int inner = 0; inner < k; ++inner)
-                for (int i = 0; i < RUN; ++i) run[i] += a[row * k + inner] * b[inner * n + first + i];
+                for (int i = 0; i < RUN; ++i)
+                    run[i] += a[row * k + inner] * b[inner * n + first + i];
             std::copy_n(run, RUN, sums + row * n + first);
         }
     }
@@ -72,8 +73,10 @@ void multiply_as(const MatrixProduct *const *shares, int lanes) {
 }  // namespace
 
 void multiply_matrices(const MatrixProduct *const *shares, int lanes) {
-    if (shares[0]->result == Element::int32) multiply_as<int64_t>(shares, lanes);
-    else multiply_as<float>(shares, lanes);
+    if (shares[0]->result == Element::int32)
+        multiply_as<int64_t>(shares, lanes);
+    else
+        multiply_as<float>(shares, lanes);
 }
 
 }  // namespace musa_emu

@@ -190,7 +190,12 @@ ExportedRange export_range(Allocation &allocation, uintptr_t address, size_t byt
     contents(allocation, address, std::min(bytes, allocation.end() - address));
     struct stat status;
     fstat(memory_file, &status);
-    return {ExportedRange::MAGIC, getpid(), memory_file, status.st_ino, file_offset(address), bytes,
+    return {ExportedRange::MAGIC,
+            getpid(),
+            memory_file,
+            status.st_ino,
+            file_offset(address),
+            bytes,
             settings().visible[allocation.context->device]};
 }
 
@@ -201,7 +206,8 @@ void release(Allocation &allocation) {
     allocation.poisoned = std::vector<bool>();
     if (allocation.kind == Kind::device) {
         used_bytes[allocation.context->device] -= round_up(allocation.bytes, ACCOUNTING_UNIT);
-        fallocate(memory_file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, file_offset(start), pages);
+        fallocate(memory_file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, file_offset(start),
+                  pages);
     } else if (allocation.kind == Kind::imported) {
         map_both_views(start, pages, memory_file, file_offset(start));
     } else if (owns_host_pages(allocation)) {
@@ -271,11 +277,13 @@ void hide_device_memory() {
 }
 
 std::string describe(const Allocation &allocation) {
-    static const char *const KINDS[] = {"device allocation",  "imported allocation",
-                                        "device variable",    "managed allocation",
-                                        "pinned allocation",  "registered host range"};
-    std::string name = allocation.name.empty() ? format("#%llu", allocation.number) : allocation.name;
-    std::string place = allocation.is_host() ? "" : format(" on device %d", allocation.context->device);
+    static const char *const KINDS[] = {"device allocation", "imported allocation",
+                                        "device variable",   "managed allocation",
+                                        "pinned allocation", "registered host range"};
+    std::string name =
+        allocation.name.empty() ? format("#%llu", allocation.number) : allocation.name;
+    std::string place =
+        allocation.is_host() ? "" : format(" on device %d", allocation.context->device);
     return format("%s %s (%zu bytes at %#lx%s)", KINDS[int(allocation.kind)], name.c_str(),
                   allocation.bytes, allocation.start, place.c_str());
 }
@@ -286,12 +294,13 @@ std::string locate(uintptr_t address, size_t bytes) {
     if (!allocation && is_device_address(address))
         return format("a device address in no allocation (%#lx)", address);
     if (!allocation) return format("a host pointer (%#lx), not device memory", address);
-    const char *verdict = allocation->freed                   ? "a use after free: "
-                          : address < allocation->start       ? "an underrun: "
-                          : !allocation->holds(address, bytes) ? "an overrun: "
+    const char *verdict = allocation->freed                    ? ": a use after free"
+                          : address < allocation->start        ? ": out of bounds, an underrun"
+                          : !allocation->holds(address, bytes) ? ": out of bounds, an overrun"
                                                                : "";
-    return format("%s%zu byte%s at offset %ld of %s", verdict, bytes, bytes == 1 ? "" : "s",
-                  long(address - allocation->start), describe(*allocation).c_str());
+    std::string extent = bytes > 1 ? format("%zu bytes at ", bytes) : "";
+    return format("%soffset %ld of %s%s", extent.c_str(), long(address - allocation->start),
+                  describe(*allocation).c_str(), verdict);
 }
 
 }  // namespace musa_emu

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <string_view>
 
 #include "executor.hpp"
 #include "streams.hpp"
@@ -55,18 +56,22 @@ void require_fit(const Launch &launch) {
                format("a block of %u threads is more than the %u that kernel %s allows",
                       launch.block_threads(), kernel.max_threads(), kernel.name.c_str()));
     if (launch.dynamic_shared_bytes > kernel.dynamic_shared_limit)
-        refuse(MUSA_ERROR_INVALID_VALUE,
-               format("%u bytes of dynamic shared memory are more than the %zu that kernel %s allows",
-                      launch.dynamic_shared_bytes, kernel.dynamic_shared_limit, kernel.name.c_str()));
+        refuse(
+            MUSA_ERROR_INVALID_VALUE,
+            format("%u bytes of dynamic shared memory are more than the %zu that kernel %s allows",
+                   launch.dynamic_shared_bytes, kernel.dynamic_shared_limit, kernel.name.c_str()));
 }
 
 std::string_view packed_arguments(void **extra) {
     const char *buffer = nullptr;
     const size_t *bytes = nullptr;
     for (; extra[0] != MU_LAUNCH_PARAM_END; extra += 2) {
-        if (extra[0] == MU_LAUNCH_PARAM_BUFFER_POINTER) buffer = static_cast<const char *>(extra[1]);
-        else if (extra[0] == MU_LAUNCH_PARAM_BUFFER_SIZE) bytes = static_cast<size_t *>(extra[1]);
-        else refuse(MUSA_ERROR_INVALID_VALUE, "`extra` has an unknown marker");
+        if (extra[0] == MU_LAUNCH_PARAM_BUFFER_POINTER)
+            buffer = static_cast<const char *>(extra[1]);
+        else if (extra[0] == MU_LAUNCH_PARAM_BUFFER_SIZE)
+            bytes = static_cast<size_t *>(extra[1]);
+        else
+            refuse(MUSA_ERROR_INVALID_VALUE, "`extra` has an unknown marker");
     }
     require(buffer && bytes, "`extra` needs both a buffer and its size");
     return {buffer, *bytes};
@@ -96,8 +101,9 @@ void copy_arguments(Launch &launch, void **pointers, void **extra) {
     if (!extra || !record.parameter_count) return;
     std::string_view packed = packed_arguments(extra);
     if (packed.size() < needed || packed.size() > (needed + widest - 1) / widest * widest)
-        refuse(packed.size() < needed ? MUSA_ERROR_INVALID_VALUE : MUSA_ERROR_LAUNCH_OUT_OF_RESOURCES,
-               format("`extra` holds %zu bytes, and the kernel takes %zu", packed.size(), needed));
+        refuse(
+            packed.size() < needed ? MUSA_ERROR_INVALID_VALUE : MUSA_ERROR_LAUNCH_OUT_OF_RESOURCES,
+            format("`extra` holds %zu bytes, and the kernel takes %zu", packed.size(), needed));
     launch.arguments.assign(packed.data(), needed);
 }
 
@@ -111,7 +117,8 @@ unsigned Kernel::max_threads() const {
 Function find_function(MUfunction handle) { return *functions[handle]; }
 
 void unload_modules(const Context &context) {
-    functions.remove_if([&](const Function &function) { return function.module->context == &context; });
+    functions.remove_if(
+        [&](const Function &function) { return function.module->context == &context; });
     modules.remove_if([&](const Module &module) { return module.context == &context; });
 }
 
@@ -220,7 +227,8 @@ MUresult muOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, MUfunction han
         const Kernel &kernel = *find_function(handle).kernel;
         require(block_size > 0, "the block size must be positive");
         int &result = output(blocks) = 0;
-        if (unsigned(block_size) > kernel.max_threads() || shared_bytes > kernel.dynamic_shared_limit)
+        if (unsigned(block_size) > kernel.max_threads() ||
+            shared_bytes > kernel.dynamic_shared_limit)
             return;
         int warp = settings().card.warp_size;
         int threads = device_attribute(MU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR, 0);
@@ -231,9 +239,8 @@ MUresult muOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, MUfunction han
 }
 
 MUresult muLaunchKernel(MUfunction handle, unsigned grid_x, unsigned grid_y, unsigned grid_z,
-                        unsigned block_x, unsigned block_y, unsigned block_z,
-                        unsigned shared_bytes, MUstream stream_handle, void **parameters,
-                        void **extra) {
+                        unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                        MUstream stream_handle, void **parameters, void **extra) {
     return api(__func__, [&] {
         StreamRef stream = find_stream(stream_handle);
         auto launch = std::make_shared<Launch>(Launch{find_function(handle),
@@ -244,7 +251,8 @@ MUresult muLaunchKernel(MUfunction handle, unsigned grid_x, unsigned grid_y, uns
         if (&owner != stream->context)
             refuse(MUSA_ERROR_INVALID_HANDLE,
                    format("the kernel is loaded in a context of device %d, and the stream belongs "
-                          "to another context, of device %d", owner.device, stream->context->device));
+                          "to another context, of device %d",
+                          owner.device, stream->context->device));
         require_fit(*launch);
         copy_arguments(*launch, parameters, extra);
         Point done = submit(stream, [launch] {

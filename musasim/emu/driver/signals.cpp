@@ -32,7 +32,7 @@ void trap_in_kernel(int number, uintptr_t address, const Trap &trap) {
     if (number == SIGFPE)
         kernel_fault(MUSA_ERROR_LAUNCH_FAILED,
                      "divided an integer by zero, or the least integer by -1", trap.instruction);
-    if (is_stack_guard(address))
+    if (is_in_stacks(address))  // only their guard pages trap
         kernel_fault(MUSA_ERROR_ILLEGAL_ADDRESS, "overflowed its stack", trap.instruction);
     if (!is_device_address(address))
         kernel_fault(MUSA_ERROR_ILLEGAL_ADDRESS,
@@ -72,7 +72,7 @@ void catch_stray_accesses() {
         stack_t ours{new char[SIGNAL_STACK_BYTES], 0, SIGNAL_STACK_BYTES};
         sigaltstack(&ours, nullptr);
     }
-    struct sigaction action {};
+    struct sigaction action{};
     action.sa_sigaction = on_trap;
     // A kernel's fault leaves the handler without returning, so nothing may stay blocked.
     action.sa_flags = SA_SIGINFO | SA_ONSTACK | SA_NODEFER;

@@ -112,6 +112,8 @@ Point submit(const StreamRef &stream, Action action, std::vector<Point> after) {
     if (stream->legacy) forbid_while_capturing(*stream->context, true);
     add_implicit_order(*stream, after);
     stream->queue.push_back({std::move(action), std::move(after)});
+    static uint64_t submissions = 0;
+    stream->last_submission = ++submissions;
     Point done{stream, ++stream->submitted};
     if (stream->queue.size() > QUEUE_DEPTH) reach({stream, done.count - QUEUE_DEPTH / 2});
     return done;
@@ -133,6 +135,10 @@ void finish_work(Context &context) {
     std::vector<Point> ends;
     for (const StreamRef &stream : all_streams)
         if (stream->context == &context && !stream->queue.empty()) ends.push_back(tail(stream));
+    // Latest first, so that a consumer that forgot to wait overtakes its producer.
+    std::sort(ends.begin(), ends.end(), [](const Point &a, const Point &b) {
+        return a.stream->last_submission > b.stream->last_submission;
+    });
     for (const Point &end : ends) reach(end);
 }
 

@@ -46,6 +46,7 @@ struct Stream {
     bool legacy = false, destroyed = false;
     std::deque<Work> queue;
     uint64_t submitted = 0, completed = 0, polled = 0;
+    uint64_t last_submission = 0;  // counted over all streams
     std::shared_ptr<Capture> capture;
     Progress progress;
 };

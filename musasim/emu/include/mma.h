@@ -51,15 +51,17 @@ constexpr bool is_operand_shape(int m, int n, int k) {
 }
 
 template <class Input, class Sum>
-constexpr bool accumulates_in = sizeof(typename Traits<Input>::Stored) == 1
-                                    ? same<Sum, int>
-                                    : same<Sum, float> || (same<Sum, __half> && same<Input, __half>);
+constexpr bool accumulates_in =
+    sizeof(typename Traits<Input>::Stored) == 1
+        ? same<Sum, int>
+        : same<Sum, float> || (same<Sum, __half> && same<Input, __half>);
 
 __attribute__((noinline)) inline void require_aligned(const void *matrix, size_t stride_bytes) {
     if (reinterpret_cast<uintptr_t>(matrix) % 16 == 0 && stride_bytes % 16 == 0) return;
     musa_emu::services().fail(musaErrorMisalignedAddress,
                               "used a misaligned matrix: its address and its stride must both be "
-                              "multiples of 16 bytes", __builtin_return_address(0));
+                              "multiples of 16 bytes",
+                              __builtin_return_address(0));
 }
 
 // Where in memory the calling lane's element lies.
@@ -80,7 +82,8 @@ __attribute__((always_inline)) inline void load(Fragment &fragment, const Stored
     // A lane may read what the others have just written.
     __syncwarp();
     const Stored *first = matrix + offset<Fragment>(0, stride, by_rows);
-    for (int i = 0; i < Fragment::num_elements; ++i) fragment.x[i] = first[by_rows ? i : size_t(i) * stride];
+    for (int i = 0; i < Fragment::num_elements; ++i)
+        fragment.x[i] = first[by_rows ? i : size_t(i) * stride];
 }
 
 }  // namespace detail
@@ -96,7 +99,10 @@ struct fragment {
     static constexpr int rows = detail::same<Use, matrix_b> ? K : M;
     static constexpr int columns = detail::same<Use, matrix_a> ? K : N;
     // A lane's elements lie side by side in one row.
-    enum { num_elements = (rows * columns + warpSize - 1) / warpSize, num_storage_elements = num_elements };
+    enum {
+        num_elements = (rows * columns + warpSize - 1) / warpSize,
+        num_storage_elements = num_elements
+    };
     using element_type = typename detail::Traits<T>::Stored;
     using storage_element_type = element_type;
 
@@ -104,7 +110,9 @@ struct fragment {
 };
 
 inline float __float_to_tf32(float x) {
-    return __builtin_isfinite(x) ? detail::truncate_to_tf32(__uint_as_float(__float_as_uint(x) + 0x1000)) : x;
+    return __builtin_isfinite(x)
+               ? detail::truncate_to_tf32(__uint_as_float(__float_as_uint(x) + 0x1000))
+               : x;
 }
 
 template <class Use, int M, int N, int K, class T, class Layout>
@@ -137,11 +145,13 @@ __attribute__((always_inline)) inline void store_matrix_sync(
     detail::require_aligned(matrix, stride * sizeof(T));
     __syncwarp();
     T *first = matrix + detail::offset<Fragment>(0, stride, by_rows);
-    for (int i = 0; i < Fragment::num_elements; ++i) first[by_rows ? i : size_t(i) * stride] = source.x[i];
+    for (int i = 0; i < Fragment::num_elements; ++i)
+        first[by_rows ? i : size_t(i) * stride] = source.x[i];
     __syncwarp();
 }
 
-template <int M, int N, int K, class Result, class Input, class LayoutA, class LayoutB, class Addend>
+template <int M, int N, int K, class Result, class Input, class LayoutA, class LayoutB,
+          class Addend>
 void mma_sync(fragment<accumulator, M, N, K, Result> &d,
               const fragment<matrix_a, M, N, K, Input, LayoutA> &a,
               const fragment<matrix_b, M, N, K, Input, LayoutB> &b,
@@ -149,8 +159,17 @@ void mma_sync(fragment<accumulator, M, N, K, Result> &d,
     using detail::Traits;
     static_assert(detail::accumulates_in<Input, Result> && detail::accumulates_in<Input, Addend>,
                   "these operands cannot be summed in this type");
-    const musa_emu::MatrixProduct share{M, N, K, Traits<Input>::element, Traits<Addend>::element,
-                                        Traits<Result>::element, saturate, a.x, b.x, c.x, d.x};
+    const musa_emu::MatrixProduct share{M,
+                                        N,
+                                        K,
+                                        Traits<Input>::element,
+                                        Traits<Addend>::element,
+                                        Traits<Result>::element,
+                                        saturate,
+                                        a.x,
+                                        b.x,
+                                        c.x,
+                                        d.x};
     musa_emu::services().multiply(&share);
 }
 

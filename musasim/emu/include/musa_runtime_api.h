@@ -7,6 +7,11 @@
 #include "emu/runtime_enums.h"
 #include "vector_types.h"
 
+/* Programs test for these, to learn whether the runtime is included. */
+#define __DRIVER_TYPES_H__
+#define __MUSA_RUNTIME_H__
+#define __MUSA_RUNTIME_API_H__
+
 #define MUSART_VERSION 40305
 #define MUSARTAPI
 #define MUSART_CB
@@ -45,6 +50,11 @@ typedef struct musaDeviceProp {
     int integrated, isMultiGpuBoard, computeMode, tccDriver;
     int canMapHostMemory, unifiedAddressing, managedMemory, concurrentManagedAccess;
     int pageableMemoryAccess, streamPrioritiesSupported, cooperativeLaunch, memoryPoolsSupported;
+    /* The stand-in has none of these, so they are 0. */
+    int maxTexture1D, maxTexture2D[2], maxTexture3D[3];
+    int maxTexture1DLayered[2], maxTexture2DLayered[3];
+    int computePreemptionSupported, cooperativeMultiDeviceLaunch;
+    size_t surfaceAlignment;
 } musaDeviceProp;
 
 typedef struct musaPointerAttributes {

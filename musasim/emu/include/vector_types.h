@@ -22,7 +22,7 @@
 #define __launch_bounds__(...)
 #endif
 
-#ifdef __cplusplus
+#if defined(__cplusplus) && __cplusplus >= 201402L
 #define MUSA_EMU_MAKER constexpr
 #else
 #define MUSA_EMU_MAKER static inline

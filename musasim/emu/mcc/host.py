@@ -28,11 +28,13 @@ _KERNEL_MARK = re.compile(r"_ZZ(.*)E15musa_emu_kernel")
 
 def host_flags(toolkit: Toolkit, options: Options) -> list[str]:
     flags = language_flags(toolkit, options.architectures[0], options.standard)
-    return [*options.preprocessor, *flags, *options.host, "-Wno-unknown-pragmas", "-Wno-pedantic"]
+    # The user's warnings are for the user's code: not for our headers, nor for what we rewrite.
+    quiet = ["-isystem", str(toolkit.include), "-Wno-unknown-pragmas", "-Wno-pedantic"]
+    return [*options.preprocessor, *flags, *options.host, *quiet]
 
 
-def with_prelude(toolkit: Toolkit, source: Path) -> list[str | Path]:
-    return ["-include", toolkit.include / "emu" / "prelude.h", "-x", "c++", source]
+def with_prelude(source: Path) -> list[str | Path]:
+    return ["-include", "emu/prelude.h", "-x", "c++", source]
 
 
 def compile_object(
@@ -40,7 +42,7 @@ def compile_object(
 ) -> None:
     flags = host_flags(toolkit, options)
     dependencies = dependency_flags(options, target)
-    text = run(toolkit.compiler, "-E", *with_prelude(toolkit, source), *flags, *dependencies)
+    text = run(toolkit.compiler, "-E", *with_prelude(source), *flags, *dependencies)
     rewriter = Rewriter(text, for_device=False)
     text = rewriter.rewrite()
     rewritten, assembly = scratch / "host.ii", scratch / "host.s"

@@ -28,7 +28,10 @@ _DEVICE_FLAGS = (
     *("--param=asan-instrumentation-with-call-threshold=0", "--param=asan-stack=0"),
     *("--param=asan-globals=0", "-fno-sanitize-address-use-after-scope"),
 )
-_WRAPPED = ("memcpy", "memmove", "memset", "malloc", "free", "__assert_fail", "__stack_chk_fail")
+_WRAPPED = (
+    *("memcpy", "memmove", "memset", "malloc", "free", "__assert_fail", "__stack_chk_fail"),
+    *("fminf", "fmaxf", "fmin", "fmax"),
+)
 # With nothing exported, linking keeps the kernels and what they use, and drops the host code.
 EXPORT_NOTHING = "{ local: *; };\n"
 
@@ -79,7 +82,7 @@ def build_library(
     content = source.read_text(errors="surrogateescape")
     if not _is_self_contained(options, content):
         text = preprocess(toolkit, options, source, architecture)
-        content = text.replace(f' "{source}"', ' ""').replace(f'"{Path.cwd()}//"', '""')
+        content = re.sub(r'(?m)^(# \d+ ").*/', r"\1", text)
     # Not the folder: generated source lies in a new one each time, and is still the same source.
     key = (architecture, options.standard, options.preprocessor, source.name, content)
     cached = toolkit.home / "kernels" / hashlib.sha256(encode(repr(key))).hexdigest()

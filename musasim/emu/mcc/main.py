@@ -90,7 +90,7 @@ def _preprocess(toolkit: Toolkit, options: Options, source: Source) -> None:
     from .host import host_flags, with_prelude
 
     if source.is_musa:
-        arguments = [*with_prelude(toolkit, source.path), *host_flags(toolkit, options)]
+        arguments = [*with_prelude(source.path), *host_flags(toolkit, options)]
     else:
         arguments = _plain_source(toolkit, options, source)
     text = run(toolkit.compiler, str(options.stop_after), *options.dependencies, *arguments)

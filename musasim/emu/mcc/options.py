@@ -79,8 +79,8 @@ class Options:
         if word in ("-mllvm", "-Xclang"):
             value(word)
         elif word.startswith(("-Xcompiler", "-Xarch_host")):
-            flag = word.partition("=")[0]
-            self._read_all(re.split(r"[ ,]+", value(flag).removeprefix("=")))
+            passed = value(word.partition("=")[0]).removeprefix("=")
+            self._read_all(re.split(r"[ ,]+", passed))
         elif word.startswith("-o"):
             self.output = Path(value("-o"))
         elif word.startswith("-x"):
@@ -110,6 +110,8 @@ class Options:
                 f"mcc: error: the stand-in has no {word}: define each __device__ function in the "
                 "file that calls it, or in a header"
             )
+        elif word in ("-S", "-emit-llvm", "-"):
+            raise CompileFailure(f"mcc: error: the stand-in does not take {word!r}")
         elif word in ("-c", "-E", "-M", "-MM", "-fsyntax-only"):
             self.stop_after = word
         elif word in ("-MD", "-MMD", "-MP"):

@@ -25,7 +25,6 @@ from .tokens import (
 
 _KEYWORDS = "global|device|constant|shared|managed|launch_bounds|noinline"
 _MARKER = re.compile(OPAQUE + rf"|(?P<marker><<<|__(?:{_KEYWORDS})__\b)", re.MULTILINE)
-_KEPT = "__attribute__((used, retain))"
 _NOT_A_CALLEE = frozenset(("return", "else", "do", "if", "for", "while", "switch", "constexpr"))
 _LOOK_BACK = 4096
 
@@ -34,8 +33,10 @@ class Rewriter:
     def __init__(self, source: str, *, for_device: bool) -> None:
         self._source = source
         self._for_device = for_device
+        self._kept = "__attribute__((used, retain))" if for_device else "__attribute__((used))"
         self._edits: dict[tuple[int, int], str] = {}
         self._declarations = 0
+        self._dynamic_names: dict[str, list[int]] = {}
         self.has_device_code = False
 
     def rewrite(self) -> str:
@@ -73,16 +74,17 @@ class Rewriter:
         return list(scan(self._source, line_start, marker.start))
 
     def _declaration_start(self, marker: Token) -> int:
-        start = marker.start
+        start, depth = marker.start, 0
         for token in reversed(self._tokens_before(marker)):
-            if token.text in (";", "{", "}", ":"):
+            depth += (token.text == ")") - (token.text == "(")
+            if depth < 0 or (depth == 0 and token.text in (";", "{", "}", ":")):
                 break
             start = token.start
         return start
 
     def _head(self, start: int) -> tuple[list[Token], Token]:
         """A declaration's tokens up to its `{` or `;`, and that sign."""
-        head = []
+        head: list[Token] = []
         for token in grouped(scan(self._source, start), braces=False):
             if token.text in ("{", ";"):
                 return head, token
@@ -92,15 +94,15 @@ class Rewriter:
     def _kernel(self, marker: Token) -> None:
         head, opening = self._head(self._declaration_start(marker))
         is_definition = opening.text == "{"
-        # A kernel must stay one function under its own name, whoever calls it.
-        self._replace(marker, "__attribute__((used, noipa))" if is_definition else "")
+        self._replace(marker)
         after_marker = outside_templates(token for token in head if token.start > marker.start)
         parameters = next((token for token in after_marker if token.text == "("), None)
         if not is_definition or parameters is None:
             return
         self.has_device_code = True
+        # A kernel must stay one function under its own name, whoever calls it.
+        self._replace(marker, f"__attribute__((noipa)) {self._kept}")
         if self._for_device:
-            self._replace(marker, f"__attribute__((noipa)) {_KEPT}")
             self._insert(opening.end, self._kernel_record(head, parameters))
         else:
             self._insert(opening.end, self._launch_stub(parameters))
@@ -112,7 +114,7 @@ class Rewriter:
                 bounds = one_line(self._source, following)
         return (
             f" struct musa_emu_signature {{ static void of{one_line(self._source, parameters)}; }};"
-            f" {_KEPT} static constexpr ::musa_emu::KernelRecord musa_emu_kernel ="
+            f" {self._kept} static constexpr ::musa_emu::KernelRecord musa_emu_kernel ="
             " ::musa_emu::Caller<decltype(musa_emu_signature::of)>::record("
             f"::musa_emu::launch_bound{bounds});"
         )
@@ -129,27 +131,27 @@ class Rewriter:
                 self._insert(token.start, f" {name}")
             arguments.append(f"{name}..." if "..." in signs else name)
         return (
-            " __attribute__((used)) static char musa_emu_kernel;"
+            f" {self._kept} static char musa_emu_kernel;"
             f" return ::musa_emu::launch({', '.join(arguments)});"
         )
 
     def _device_entity(self, marker: Token) -> None:
         """A function loses its mark. A variable must outlive optimisation, for the host to find."""
+        self._replace(marker)
         head, _ = self._head(marker.end)
-        before = {token.text for token in self._head(self._declaration_start(marker))[0]}
         declarator = list(takewhile(lambda token: token.text != "=", outside_templates(head)))
-        is_function = not declarator or any(
+        is_lambda = not declarator or declarator[0].text in ("(", "->", "mutable")
+        is_function = any(
             token.text == "operator"
             or (token.text == "(" and not self._source.startswith(("(*", "(&"), token.start))
             for token in declarator
         )
-        is_lambda = self._source[: marker.start].rstrip().endswith(("]", ")"))
-        is_lambda = is_lambda and "[" in before and not any(t.is_word for t in declarator[:1])
-        if is_function or is_lambda or before & {"__shared__", "extern"}:
-            self._replace(marker)
-        else:
+        if is_lambda or is_function:
+            return
+        whole, _ = self._head(self._declaration_start(marker))
+        if not any(token.text in ("__shared__", "extern") for token in whole):
             self.has_device_code = True
-            self._replace(marker, _KEPT if self._for_device else "__attribute__((used))")
+            self._replace(marker, self._kept)
 
     def _shared_declaration(self, marker: Token) -> None:
         """Each variable becomes a reference into storage of its own, with margins around it."""
@@ -174,6 +176,8 @@ class Rewriter:
         text = "; };"
         for index, declarator in enumerate(declarators):
             name = declared_name(self._source, declarator, has_type=index == 0).text
+            if is_dynamic and self._is_redeclared(name, end):
+                continue
             kind = f"decltype({layout}::{name})"
             storage = "musa_emu_dynamic_shared" if is_dynamic else f"musa_emu_shared_{name}"
             if not is_dynamic:
@@ -186,6 +190,20 @@ class Rewriter:
                 f" *({kind} *)(void *)({storage} + ::musa_emu::SHARED_MARGIN);"
             )
         self._replace(end, text)
+
+    def _is_redeclared(self, name: str, end: Token) -> bool:
+        """An `extern` declaration may be repeated in one scope, and a reference may not."""
+        earlier = self._dynamic_names.setdefault(name, [])
+        earlier.append(end.end)
+        for start in earlier[:-1]:
+            depth = 0
+            for token in scan(self._source, start, end.end):
+                depth += (token.text == "{") - (token.text == "}")
+                if depth < 0:
+                    break
+            if depth == 0:
+                return True
+        return False
 
     def _managed_variable(self, marker: Token) -> None:
         advice = "the stand-in has no __managed__ variables; use musaMallocManaged"

@@ -199,10 +199,7 @@ musaError_t musaDeviceCanAccessPeer(int *can, int device, int peer) {
 }
 
 musaError_t musaDeviceEnablePeerAccess(int peer, unsigned flags) {
-    return call([&] {
-        require(peer != active_device(), musaErrorInvalidDevice);
-        check(muCtxEnablePeerAccess(primary_context(peer), flags));
-    });
+    return call_in_context([&] { check(muCtxEnablePeerAccess(primary_context(peer), flags)); });
 }
 
 musaError_t musaDeviceDisablePeerAccess(int peer) {

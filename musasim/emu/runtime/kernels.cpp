@@ -59,8 +59,8 @@ bool fits_device(dim3 grid, dim3 block) {
     int device;
     check(muCtxGetDevice(&device));
     // In the order of the attributes that limit them.
-    const unsigned extents[] = {block.x * block.y * block.z, block.x, block.y, block.z,
-                                grid.x, grid.y, grid.z};
+    const unsigned extents[] = {
+        block.x * block.y * block.z, block.x, block.y, block.z, grid.x, grid.y, grid.z};
     int attribute = MU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK;
     for (unsigned extent : extents) {
         int limit;
@@ -78,7 +78,8 @@ void forget_modules(MUcontext context) {
 
 void locate_symbol(const void *symbol, MUdeviceptr *address, size_t *bytes) {
     auto [module, name] = resolve(symbol, musaErrorInvalidSymbol);
-    require(muModuleGetGlobal(address, bytes, module, name) == MUSA_SUCCESS, musaErrorInvalidSymbol);
+    require(muModuleGetGlobal(address, bytes, module, name) == MUSA_SUCCESS,
+            musaErrorInvalidSymbol);
 }
 
 }  // namespace musart
@@ -92,7 +93,8 @@ void musaEmuRegisterModule(const musaEmuModule *module) {
 }
 
 void musaEmuUnregisterModule(const musaEmuModule *module) {
-    erase_where(registry.by_host_address, [&](auto &entry) { return entry.second.module == module; });
+    erase_where(registry.by_host_address,
+                [&](auto &entry) { return entry.second.module == module; });
     erase_where(registry.loaded, [&](auto &entry) { return entry.first.second == module; });
 }
 
@@ -109,7 +111,8 @@ void musaEmuLaunchConfigured(const void *kernel, void **arguments) {
     Configuration launch = *configured;
     delete configured;
     configured = launch.outer;
-    musaLaunchKernel(kernel, launch.grid, launch.block, arguments, launch.shared_bytes, launch.stream);
+    musaLaunchKernel(kernel, launch.grid, launch.block, arguments, launch.shared_bytes,
+                     launch.stream);
 }
 
 musaError_t musaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments,
@@ -138,7 +141,8 @@ musaError_t musaFuncGetAttributes(musaFuncAttributes *attributes, const void *ke
         read(attributes->maxThreadsPerBlock, MU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK);
         read(attributes->numRegs, MU_FUNC_ATTRIBUTE_NUM_REGS);
         read(attributes->binaryVersion, MU_FUNC_ATTRIBUTE_BINARY_VERSION);
-        read(attributes->maxDynamicSharedSizeBytes, MU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
+        read(attributes->maxDynamicSharedSizeBytes,
+             MU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
     });
 }
 

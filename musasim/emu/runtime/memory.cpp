@@ -81,7 +81,9 @@ musaError_t musaMallocAsync(void **pointer, size_t bytes, musaStream_t) {
 
 musaError_t musaFree(void *pointer) { return forward(muMemFree, pointer); }
 musaError_t musaFreeAsync(void *pointer, musaStream_t) { return musaFree(pointer); }
-musaError_t musaMallocHost(void **pointer, size_t bytes) { return musaHostAlloc(pointer, bytes, 0); }
+musaError_t musaMallocHost(void **pointer, size_t bytes) {
+    return musaHostAlloc(pointer, bytes, 0);
+}
 
 musaError_t musaHostAlloc(void **pointer, size_t bytes, unsigned flags) {
     return forward(muMemHostAlloc, pointer, bytes, flags);
@@ -157,8 +159,9 @@ musaError_t musaMemcpy2D(void *target, size_t target_pitch, const void *source, 
 musaError_t musaMemcpy2DAsync(void *target, size_t target_pitch, const void *source,
                               size_t source_pitch, size_t width, size_t height, musaMemcpyKind kind,
                               musaStream_t stream) {
-    return copy_rows(target, target_pitch, source, source_pitch, width, height,
-                     [&](void *to, const void *from) { copy_later(to, from, width, kind, stream); });
+    return copy_rows(
+        target, target_pitch, source, source_pitch, width, height,
+        [&](void *to, const void *from) { copy_later(to, from, width, kind, stream); });
 }
 
 musaError_t musaMemcpyPeer(void *target, int target_device, const void *source, int source_device,

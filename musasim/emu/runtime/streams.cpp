@@ -24,7 +24,9 @@ musaError_t musaStreamGetPriority(musaStream_t stream, int *priority) {
 }
 
 musaError_t musaStreamDestroy(musaStream_t stream) { return forward(muStreamDestroy, stream); }
-musaError_t musaStreamSynchronize(musaStream_t stream) { return forward(muStreamSynchronize, stream); }
+musaError_t musaStreamSynchronize(musaStream_t stream) {
+    return forward(muStreamSynchronize, stream);
+}
 musaError_t musaStreamQuery(musaStream_t stream) { return forward(muStreamQuery, stream); }
 
 musaError_t musaStreamWaitEvent(musaStream_t stream, musaEvent_t event, unsigned flags) {

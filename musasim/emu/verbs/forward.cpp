@@ -51,7 +51,8 @@ ibv_mr *register_range(void *pd, const ExportedRange &range, uint64_t iova, unsi
     int file = range.open_file();
     if (file < 0) return refuse(EINVAL);
     size_t lead = range.offset % getpagesize(), bytes = lead + range.bytes;
-    void *pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, range.offset - lead);
+    void *pages =
+        mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, range.offset - lead);
     close(file);
     if (pages == MAP_FAILED) return refuse(ENOMEM);
     void *start = static_cast<char *>(pages) + lead;
@@ -72,8 +73,8 @@ PeerMemory ask_driver(void *start, size_t bytes, ExportedRange *range) {
     void *driver = dlopen("libmusa.so.1", RTLD_NOW | RTLD_NOLOAD);
     if (!driver) return PeerMemory::not_device_memory;
     auto *ask = reinterpret_cast<decltype(musaEmuPeerMemory) *>(dlsym(driver, "musaEmuPeerMemory"));
-    PeerMemory answer = ask ? ask(reinterpret_cast<uintptr_t>(start), bytes, range)
-                            : PeerMemory::not_device_memory;
+    PeerMemory answer =
+        ask ? ask(reinterpret_cast<uintptr_t>(start), bytes, range) : PeerMemory::not_device_memory;
     dlclose(driver);
     return answer;
 }

@@ -22,7 +22,8 @@ T change_atomically(T *address, Change change) {
 
 #define MUSA_EMU_ATOMIC_NAMED(name, T, Bits, result) \
     inline T name(T *address, T value) { \
-        return musa_emu::change_atomically<Bits>(address, [=]([[maybe_unused]] T old) { return result; }); \
+        return musa_emu::change_atomically<Bits>(address, \
+                                                 [=]([[maybe_unused]] T old) { return result; }); \
     }
 #define MUSA_EMU_ATOMIC(name, T, Bits, result) \
     MUSA_EMU_ATOMIC_NAMED(name, T, Bits, result) \
@@ -31,7 +32,8 @@ T change_atomically(T *address, Change change) {
 
 #define MUSA_EMU_ATOMIC_CAS(name, T) \
     inline T name(T *address, T expected, T value) { \
-        return musa_emu::change_atomically<T>(address, [=](T old) { return old == expected ? value : old; }); \
+        return musa_emu::change_atomically<T>( \
+            address, [=](T old) { return old == expected ? value : old; }); \
     }
 
 #define MUSA_EMU_INTEGER_ATOMICS(T, Bits) \
@@ -62,10 +64,14 @@ MUSA_EMU_ATOMIC_CAS(atomicCAS, unsigned short)
 
 #define MUSA_EMU_LOAD(name) \
     template <class T> \
-    T name(const T *address) { return *address; }
+    T name(const T *address) { \
+        return *address; \
+    }
 #define MUSA_EMU_STORE(name) \
     template <class T> \
-    void name(T *address, musa_emu::Exactly<T> value) { *address = value; }
+    void name(T *address, musa_emu::Exactly<T> value) { \
+        *address = value; \
+    }
 MUSA_EMU_LOAD(__ldg)
 MUSA_EMU_LOAD(__ldca)
 MUSA_EMU_LOAD(__ldcg)

@@ -45,7 +45,8 @@ inline double inverse_erfc(double y) {
 
 inline double inverse_erf(double y) {
     // Near 0, 1 - y would lose y's digits.
-    if (fabs(y) < 1e-3) return y / M_2_SQRTPI * (1 + y * y * M_PI / 12 * (1 + y * y * M_PI * 0.175));
+    if (fabs(y) < 1e-3)
+        return y / M_2_SQRTPI * (1 + y * y * M_PI / 12 * (1 + y * y * M_PI * 0.175));
     return copysign(inverse_erfc(1 - fabs(y)), y);
 }
 
@@ -73,8 +74,8 @@ MUSA_EMU_MATH(erfinv, musa_emu::inverse_erf(x))
 MUSA_EMU_MATH(erfcinv, musa_emu::inverse_erfc(x))
 MUSA_EMU_MATH(erfcx, x > 100 ? M_2_SQRTPI / 2 / x * (1 - 0.5 / (x * x) * (1 - 1.5 / (x * x)))
                              : expl(static_cast<long double>(x) * x) * erfcl(x))
-MUSA_EMU_MATH(normcdf, erfc(-x * M_SQRT1_2) / 2)
-MUSA_EMU_MATH(normcdfinv, -M_SQRT2 * musa_emu::inverse_erfc(2 * x))
+MUSA_EMU_MATH(normcdf, erfc(-x *M_SQRT1_2) / 2)
+MUSA_EMU_MATH(normcdfinv, -M_SQRT2 *musa_emu::inverse_erfc(2 * x))
 // The C library has these itself from 2.41 and 2.42.
 #if !__GLIBC_PREREQ(2, 41)
 MUSA_EMU_MATH(sinpi, musa_emu::sin_pi(x))
@@ -85,8 +86,12 @@ MUSA_EMU_MATH(rsqrt, 1 / sqrt(x))
 #endif
 
 inline void sincos(float x, float *sine, float *cosine) { sincosf(x, sine, cosine); }
-inline void sincospi(double x, double *sine, double *cosine) { *sine = sinpi(x), *cosine = cospi(x); }
-inline void sincospif(float x, float *sine, float *cosine) { *sine = sinpif(x), *cosine = cospif(x); }
+inline void sincospi(double x, double *sine, double *cosine) {
+    *sine = sinpi(x), *cosine = cospi(x);
+}
+inline void sincospif(float x, float *sine, float *cosine) {
+    *sine = sinpif(x), *cosine = cospif(x);
+}
 inline float rhypotf(float x, float y) { return 1 / hypot(double(x), double(y)); }
 inline float norm3df(float x, float y, float z) { return hypot(hypot(double(x), y), z); }
 inline float rnorm3df(float x, float y, float z) { return 1 / hypot(hypot(double(x), y), z); }
@@ -111,7 +116,9 @@ inline float fast_power(float x, float y) { return x < 0 ? NAN : powf(x, y); }
 }  // namespace musa_emu
 
 // Hardware multiplies by a reciprocal, which is 0 for the largest divisors.
-inline float __fdividef(float x, float y) { return fabsf(y) > 0x1p126f ? x * copysignf(0, y) : x / y; }
+inline float __fdividef(float x, float y) {
+    return fabsf(y) > 0x1p126f ? x * copysignf(0, y) : x / y;
+}
 inline float __saturatef(float x) { return x > 0 ? (x < 1 ? x : 1) : 0; }
 inline float __frsqrt_rn(float x) { return rsqrtf(x); }
 
@@ -119,7 +126,10 @@ namespace musa_emu {
 inline float rounded_fma(float a, float b, float c, Rounding mode) {
     const float nearest = fmaf(a, b, c);
     if (mode == Rounding::nearest) return nearest;
-    return redirect(nearest, sum_error(double(a) * b, c, nearest), mode);
+    const long double error = sum_error(double(a) * b, c, nearest);
+    // Terms that cancel exactly give -0 when rounding down.
+    if (mode == Rounding::down && nearest == 0 && error == 0) return -fmaf(-a, b, -c);
+    return redirect(nearest, error, mode);
 }
 }  // namespace musa_emu
 

@@ -32,7 +32,9 @@ inline int __hadd(int a, int b) { return (int64_t(a) + b) >> 1; }
 inline int __rhadd(int a, int b) { return (int64_t(a) + b + 1) >> 1; }
 inline unsigned __uhadd(unsigned a, unsigned b) { return (uint64_t(a) + b) >> 1; }
 inline unsigned __urhadd(unsigned a, unsigned b) { return (uint64_t(a) + b + 1) >> 1; }
-inline unsigned __sad(int a, int b, unsigned c) { return c + (a > b ? unsigned(a) - b : unsigned(b) - a); }
+inline unsigned __sad(int a, int b, unsigned c) {
+    return c + (a > b ? unsigned(a) - b : unsigned(b) - a);
+}
 inline unsigned __usad(unsigned a, unsigned b, unsigned c) { return c + (a > b ? a - b : b - a); }
 
 inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
@@ -94,8 +96,12 @@ Integer to_integer(Real value, Rounding mode) {
     return whole <= double(LEAST) ? LEAST : whole >= double(GREATEST) ? GREATEST : Integer(whole);
 }
 
-inline float next_toward(float x, int side) { return __builtin_nextafterf(x, side * __builtin_inff()); }
-inline double next_toward(double x, int side) { return __builtin_nextafter(x, side * __builtin_inf()); }
+inline float next_toward(float x, int side) {
+    return __builtin_nextafterf(x, side * __builtin_inff());
+}
+inline double next_toward(double x, int side) {
+    return __builtin_nextafter(x, side * __builtin_inf());
+}
 
 // Corrects a result rounded to nearest. The sign of `error` says where the exact result lies.
 template <class Real>

@@ -46,7 +46,9 @@ constexpr bool is_reference = false;
 template <class T>
 constexpr bool is_reference<T &> = true;
 
-constexpr unsigned launch_bound(unsigned threads = 0, unsigned = 0, unsigned = 0) { return threads; }
+constexpr unsigned launch_bound(unsigned threads = 0, unsigned = 0, unsigned = 0) {
+    return threads;
+}
 
 template <size_t...>
 struct Positions {};

@@ -12,6 +12,17 @@ constexpr To bit_cast(const From &from) {
     return __builtin_bit_cast(To, from);
 }
 
+// As IEEE's minimumNumber and maximumNumber: NaN loses, and -0 is less than +0.
+template <class Real>
+Real least(Real a, Real b) {
+    return b != b || a < b || (a == b && __builtin_signbit(a)) ? a : b;
+}
+
+template <class Real>
+Real greatest(Real a, Real b) {
+    return -least(-a, -b);
+}
+
 template <int EXPONENT_BITS, int FRACTION_BITS>
 struct NarrowFormat {
     static constexpr int BIAS = (1 << (EXPONENT_BITS - 1)) - 1;
@@ -31,12 +42,15 @@ struct NarrowFormat {
         if (dropped > 63) dropped = 63;
         const uint64_t rest = significand & ((one << dropped) - 1), half = one << (dropped - 1);
         // The leading bit adds one to the exponent field, and so does a carry from rounding.
-        uint64_t result = (significand >> dropped) +
-                          (exponent < 1 ? 0 : uint64_t(exponent - 1) << FRACTION_BITS);
+        uint64_t result =
+            (significand >> dropped) + (exponent < 1 ? 0 : uint64_t(exponent - 1) << FRACTION_BITS);
         const bool outward = mode == (sign ? Rounding::down : Rounding::up);
-        if (mode == Rounding::nearest) result += rest > half || (rest == half && (result & 1));
-        else result += outward && rest;
-        if (result >= INFINITE) result = mode == Rounding::nearest || outward ? INFINITE : INFINITE - 1;
+        if (mode == Rounding::nearest)
+            result += rest > half || (rest == half && (result & 1));
+        else
+            result += outward && rest;
+        if (result >= INFINITE)
+            result = mode == Rounding::nearest || outward ? INFINITE : INFINITE - 1;
         return sign | result;
     }
 
@@ -52,7 +66,8 @@ private:
         const uint32_t magnitude = bits & ~SIGN, sign = uint32_t(bits & SIGN) << 16;
         const uint32_t shifted = magnitude << (23 - FRACTION_BITS);
         if (magnitude >= INFINITE) return bit_cast<float>(sign | shifted | 0x7f800000);
-        if (magnitude >> FRACTION_BITS) return bit_cast<float>(sign | (shifted + ((127 - BIAS) << 23)));
+        if (magnitude >> FRACTION_BITS)
+            return bit_cast<float>(sign | (shifted + ((127 - BIAS) << 23)));
         const float subnormal = __builtin_ldexpf(magnitude, 1 - BIAS - FRACTION_BITS);
         return sign ? -subnormal : subnormal;
     }

@@ -23,7 +23,8 @@ inline long long clock64() {
 
 __attribute__((always_inline)) inline void __trap() {
     [](void) __attribute__((noinline)) {
-        musa_emu::services().fail(musaErrorLaunchFailure, "called __trap", __builtin_return_address(0));
+        musa_emu::services().fail(musaErrorLaunchFailure, "called __trap",
+                                  __builtin_return_address(0));
     }();
     __builtin_unreachable();
 }
@@ -31,7 +32,8 @@ __attribute__((always_inline)) inline void __trap() {
 namespace musa_emu {
 
 // `kernel<<<configuration>>>(arguments)` becomes `(configure(configuration), kernel(arguments))`.
-inline void configure(dim3 grid, dim3 block, size_t shared_bytes = 0, musaStream_t stream = nullptr) {
+inline void configure(dim3 grid, dim3 block, size_t shared_bytes = 0,
+                      musaStream_t stream = nullptr) {
     musaEmuPushConfiguration(grid, block, shared_bytes, stream);
 }
 

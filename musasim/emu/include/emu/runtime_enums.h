@@ -184,6 +184,7 @@ typedef enum musaStreamCaptureStatus {
 #define musaDeviceScheduleSpin 1
 #define musaDeviceScheduleYield 2
 #define musaDeviceScheduleBlockingSync 4
+#define musaDeviceBlockingSync musaDeviceScheduleBlockingSync
 #define musaDeviceMapHost 8
 #define musaStreamDefault 0
 #define musaStreamNonBlocking 1

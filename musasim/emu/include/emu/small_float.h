@@ -15,16 +15,14 @@ inline double sticky_sum(double a, double b) {
     return next_toward(sum, error > 0 ? 1 : -1);
 }
 
-// As IEEE's minimumNumber and maximumNumber: NaN loses, and -0 is less than +0.
-inline float least(float a, float b) { return b != b || a < b || (a == b && __builtin_signbit(a)) ? a : b; }
-inline float greatest(float a, float b) { return -least(-a, -b); }
-
 }  // namespace musa_emu
 
 #define MUSA_EMU_FROM_INTEGER(T, Format, Integer) \
     T(Integer value) : __x(Format::nearest(double(value))) {}
 #define MUSA_EMU_TO_INTEGER(Integer) \
-    operator Integer() const { return musa_emu::to_integer<Integer>(float(*this), musa_emu::Rounding::zero); }
+    operator Integer() const { \
+        return musa_emu::to_integer<Integer>(float(*this), musa_emu::Rounding::zero); \
+    }
 #define MUSA_EMU_FOR_INTEGERS(X, ...) \
     X(__VA_ARGS__ short) X(__VA_ARGS__ unsigned short) X(__VA_ARGS__ int) X(__VA_ARGS__ unsigned) \
     X(__VA_ARGS__ long) X(__VA_ARGS__ unsigned long) X(__VA_ARGS__ long long) \
@@ -101,7 +99,7 @@ inline float greatest(float a, float b) { return -least(-a, -b); }
     MUSA_EMU_SMALL_BINARY(T, T2, __h##name, __h##name##2, a op b) \
     MUSA_EMU_SMALL_BINARY(T, T2, __h##name##_rn, __h##name##2_rn, a op b) \
     MUSA_EMU_SMALL_BINARY(T, T2, __h##name##_sat, __h##name##2_sat, \
-                          musa_emu::least(musa_emu::greatest(a op b, 0), 1)) \
+                          musa_emu::least(musa_emu::greatest(a op b, 0.f), 1.f)) \
     inline T operator op(const T &a, const T &b) { return __h##name(a, b); } \
     inline T2 operator op(const T2 &a, const T2 &b) { return __h##name##2(a, b); } \
     inline T &operator op##=(T &a, const T &b) { return a = a op b; } \
@@ -130,8 +128,10 @@ inline float greatest(float a, float b) { return -least(-a, -b); }
     MUSA_EMU_SMALL_OPERATOR(T, T2, div, /) \
     MUSA_EMU_SMALL_BINARY(T, T2, __hmin, __hmin2, musa_emu::least(a, b)) \
     MUSA_EMU_SMALL_BINARY(T, T2, __hmax, __hmax2, musa_emu::greatest(a, b)) \
-    MUSA_EMU_SMALL_BINARY(T, T2, __hmin_nan, __hmin2_nan, a != a || b != b ? a + b : musa_emu::least(a, b)) \
-    MUSA_EMU_SMALL_BINARY(T, T2, __hmax_nan, __hmax2_nan, a != a || b != b ? a + b : musa_emu::greatest(a, b)) \
+    MUSA_EMU_SMALL_BINARY(T, T2, __hmin_nan, __hmin2_nan, \
+                          a != a || b != b ? a + b : musa_emu::least(a, b)) \
+    MUSA_EMU_SMALL_BINARY(T, T2, __hmax_nan, __hmax2_nan, \
+                          a != a || b != b ? a + b : musa_emu::greatest(a, b)) \
     MUSA_EMU_SMALL_COMPARISON(T, T2, eq, ==) \
     MUSA_EMU_SMALL_COMPARISON(T, T2, ne, !=) \
     MUSA_EMU_SMALL_COMPARISON(T, T2, lt, <) \
@@ -139,7 +139,9 @@ inline float greatest(float a, float b) { return -least(-a, -b); }
     MUSA_EMU_SMALL_COMPARISON(T, T2, gt, >) \
     MUSA_EMU_SMALL_COMPARISON(T, T2, ge, >=) \
     inline T2 __h2div(T2 a, T2 b) { return a / b; } \
-    inline T __hfma(T a, T b, T c) { return musa_emu::sticky_sum(double(float(a)) * float(b), float(c)); } \
+    inline T __hfma(T a, T b, T c) { \
+        return musa_emu::sticky_sum(double(float(a)) * float(b), float(c)); \
+    } \
     inline T2 __hfma2(T2 a, T2 b, T2 c) { return {__hfma(a.x, b.x, c.x), __hfma(a.y, b.y, c.y)}; } \
     inline T __hfma_relu(T a, T b, T c) { return __hmax_nan(__hfma(a, b, c), T(0)); } \
     inline T2 __hfma2_relu(T2 a, T2 b, T2 c) { return __hmax2_nan(__hfma2(a, b, c), T2(0, 0)); } \

@@ -7,9 +7,10 @@ namespace musa_emu {
 
 constexpr unsigned ALL_LANES = ~0u;
 
-inline unsigned lane_index() {
-    return (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) % warpSize;
+inline unsigned thread_number() {
+    return threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z);
 }
+inline unsigned lane_index() { return thread_number() % warpSize; }
 
 // Threads run until they wait. One that spins on an atomic or a fence must let the others run.
 inline void let_others_run_sometimes() {
@@ -32,14 +33,17 @@ template <class T, class Result, class Combine>
 Result fold_lanes(unsigned mask, T value, Result result, Combine combine) {
     const unsigned members = services().vote(mask, true).members, base = lane_index() / 32 * 32;
     for (unsigned lane = 0; lane < 32; ++lane)
-        if (members >> lane & 1) result = combine(result, read_lane(members, value, base + lane), lane);
+        if (members >> lane & 1)
+            result = combine(result, read_lane(members, value, base + lane), lane);
     return result;
 }
 
 }  // namespace musa_emu
 
 inline void __syncthreads() { musa_emu::services().barrier(false); }
-inline int __syncthreads_count(int predicate) { return musa_emu::services().barrier(predicate).yes; }
+inline int __syncthreads_count(int predicate) {
+    return musa_emu::services().barrier(predicate).yes;
+}
 inline int __syncthreads_or(int predicate) { return __syncthreads_count(predicate) != 0; }
 inline int __syncthreads_and(int predicate) { return __syncthreads_count(!predicate) == 0; }
 
@@ -54,7 +58,9 @@ inline void __threadfence_system() {
 }
 inline void __nanosleep(unsigned) { musa_emu::services().yield(); }
 
-inline void __syncwarp(unsigned mask = musa_emu::ALL_LANES) { musa_emu::services().vote(mask, false); }
+inline void __syncwarp(unsigned mask = musa_emu::ALL_LANES) {
+    musa_emu::services().vote(mask, false);
+}
 inline unsigned __activemask(int line = __builtin_LINE()) {
     return musa_emu::services().active_mask(line);
 }

@@ -1,0 +1,69 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from musasim.cli.main import main
+from tests import guest
+
+
+def test_the_report_gathers_every_process(emulation, tmp_path):
+    script = '"$0" overrun 0; "$0" unordered_streams 0; "$0" overrun 1'
+    command = ["sh", "-c", script, str(emulation.build("mistakes.mu"))]
+    status = main(["emulate", "--report", str(tmp_path / "report"), "--", *command])
+    report = json.loads((tmp_path / "report").read_text())
+    assert status == report["status"] == 128 + signal.SIGABRT
+    assert (report["format"], report["launches"]) == (1, 4)
+    assert report["kernels"] == {"move": 1, "store": 3}
+    assert ["overrun" in fault for fault in report["faults"]] == [True]
+
+
+def test_json_is_alone_on_standard_output(capfd):
+    command = ["sh", "-c", 'echo "label $MUSASIM_EMULATED"; exit 3']
+    assert main(["emulate", "--json", "--warp-size", "128", "--", *command]) == 3
+    out, err = capfd.readouterr()
+    assert (json.loads(out)["warp_size"], err) == (128, "label 1\n")
+
+
+def test_a_bad_report_path_fails_before_the_command_runs(tmp_path, capfd):
+    report, mark = tmp_path / "absent" / "report", tmp_path / "ran"
+    assert main(["emulate", "--report", str(report), "--", "touch", str(mark)]) == 1
+    assert "cannot write" in capfd.readouterr().err
+    assert not mark.exists()
+
+
+def test_a_missing_command_or_compiler_is_named(monkeypatch, capfd):
+    assert main(["emulate", "--", "no-such-program"]) == 127
+    assert "cannot run no-such-program" in capfd.readouterr().err
+    monkeypatch.setenv("MUSASIM_CXX", "no-such-compiler")
+    assert main(["emulate", "--", "true"]) == 1
+    assert "install g++" in capfd.readouterr().err
+
+
+def test_a_signal_reaches_the_command(emulation):
+    script = "trap 'exit 7' TERM; echo ready; while sleep 0.05; do :; done"
+    command = [sys.executable, "-m", "musasim", "emulate", "--", "sh", "-c", script]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.terminate()
+        assert process.wait(timeout=20) == 7
+
+
+@pytest.mark.slow
+def test_device_memory_registers_with_real_verbs(emulation):
+    program = emulation.build("gpudirect.c", "-libverbs")
+    script = """
+        try() { echo "$1$2: $("$0" $2 2>&1 | head -n 1)"; }
+        for mode in peermem dmabuf freed inline; do try "" $mode; done
+        export MUSASIM_EMU_PEER_MEMORY=0
+        for mode in peermem dmabuf; do try "no module, " $mode; done
+    """
+    done = guest.run("sh", "-c", script, str(program), env=emulation.variables())
+    outcomes = dict(line.split(": ", 1) for line in done.stdout.splitlines())
+    assert outcomes["peermem"] == outcomes["dmabuf"] == "bytes arrived"
+    assert "use after free" in outcomes["freed"]
+    assert "the CPU read device memory" in outcomes["inline"]
+    assert "Bad address" in outcomes["no module, peermem"]
+    assert outcomes["no module, dmabuf"] == "bytes arrived"

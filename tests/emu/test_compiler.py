@@ -1,0 +1,118 @@
+from pathlib import Path
+
+import pytest
+
+LIBRARY = """
+#include "scale.h"
+template <class T> __global__ void scale(T *value) { *value *= FACTOR; }
+extern "C" int scaled(int value) {
+    int *cell;
+    musaMallocManaged(&cell, sizeof(int));
+    *cell = value;
+    scale<<<1, 1>>>(cell);
+    musaDeviceSynchronize();
+    return *cell + OFFSET;
+}
+"""
+GREETER = """
+__global__ void greet(int) {
+    __shared__ int cell[2];
+    extern __shared__ int rest[];
+#pragma unroll
+    for (int i = 0; i < 1; ++i) printf("thread %d; ", cell[i] = rest[i] = threadIdx.x);
+}
+extern "C" void hello(void) { greet<<<1, 2, 4>>>(0); musaDeviceSynchronize(); }
+"""
+MAIN = """
+#include <musa_runtime.h>
+#include <stdio.h>
+int scaled(int value);
+void hello(void);
+int main(void) {
+    struct musaDeviceProp card;
+    musaGetDeviceProperties(&card, 0);
+    hello();
+    printf("%d on %s\\n", scaled(7), card.name);
+    return 0;
+}
+"""
+
+
+def test_a_project_of_several_files_builds_with_ordinary_flags(emulation, tmp_path):
+    folder = tmp_path / "a folder's name"
+    (folder / "headers").mkdir(parents=True)
+    (folder / "headers" / "scale.h").write_text("#define FACTOR 6\n")
+    for name, text in {"scale.mu": LIBRARY, "greet.cpp": GREETER, "main.c": MAIN}.items():
+        (folder / name).write_text(text)
+    script = """
+        mcc -O2 -std=c++14 -fPIC -shared -I headers -DOFFSET=1 scale.mu -o libscale.so -lmusart
+        mcc -x musa -mtgpu --musa-path="$MUSA_HOME" -g -Wall -Wextra -Werror -MMD -c greet.cpp
+        gcc -std=c99 -Wall -Werror -I"$MUSA_HOME/include" main.c greet.o -L. -lscale \
+            -L"$MUSA_HOME/lib" -lmusart -Wl,-rpath,'$ORIGIN' -o program
+        ./program
+    """
+    done = emulation.check("sh", "-ec", script, cwd=folder)
+    assert (done.stdout, done.stderr) == ("thread 0; thread 1; 43 on MTT S5000\n", "")
+    assert (folder / "greet.d").read_text().startswith("greet.o: greet.cpp")
+
+
+def test_a_host_compiler_of_2011_reads_the_headers(emulation, tmp_path):
+    (tmp_path / "host.cpp").write_text(
+        "#include <musa.h>\n#include <musa_runtime.h>\n#include <musa_bf16.h>\n"
+        "int main() { return __half2float(__float2half(2049.f)) != 2048; }\n"
+    )
+    script = 'g++ -std=c++11 -Wall -Werror -I"$MUSA_HOME/include" host.cpp && ./a.out'
+    emulation.check("sh", "-ec", script, cwd=tmp_path)
+
+
+def test_the_cache_follows_content_and_not_the_folder(emulation, tmp_path):
+    def compiled(folder, header=None, flag="-DUNUSED"):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        include = '#include "value.h"' if header else "#include <stdint.h>"
+        source = tmp_path / folder / "kernel.mu"
+        source.write_text(f"{include}\n__global__ void k(int *to) {{ *to = VALUE; }}\n")
+        source.with_name("value.h").write_text(header or "")
+        emulation.check("mcc", "--cuda-device-only", flag, source, "-o", tmp_path / "image")
+        return (tmp_path / "image").read_bytes()
+
+    # An image names its source's folder, so only a cached one can equal another folder's.
+    assert compiled("a", flag="-DVALUE=1") == compiled("b", flag="-DVALUE=1")
+    assert compiled("a", flag="-DVALUE=1") != compiled("a", flag="-DVALUE=2")
+    assert compiled("a", "#define VALUE 3") == compiled("b", "#define VALUE 3")
+    assert compiled("a", "#define VALUE 3") != compiled("a", "#define VALUE 4")
+
+
+@pytest.mark.parametrize(
+    ("source", "flags", "message"),
+    [
+        ("__shared__ int\na[2];\n__global__ void k(\n) {\nbad; }", (), "bad.mu:5:"),
+        ("__global__ void k() {}\nvoid f() { k<<<1,\n1>>>(); \nbad; }", (), "bad.mu:4:"),
+        ("__global__ void k(int *p { k<<<1, 1(; ", (), "bad.mu:1:"),
+        ("__global__ void k(void **p) { musaMalloc(p, 4); }", (), "for the device: musaMalloc"),
+        ("__global__ void k(int &x) {}", (), "cannot take a reference"),
+        ("__managed__ int x;", (), "use musaMallocManaged"),
+        (
+            "#include <mma.h>\nusing namespace mtmusa::wmma;\n"
+            "fragment<matrix_a, 32, 32, 16, half, row_major> a;",
+            (),
+            "no fragment of this shape",
+        ),
+        ("", ("--offload-arch=sm_90",), "unknown architecture 'sm_90'"),
+        ("", ("-fgpu-rdc",), "has no -fgpu-rdc"),
+        ("", ("absent.mu",), "no such file: 'absent.mu'"),
+        ("", ("-o", "bad.mu"), "would replace the source"),
+        ("", ("-I",), "-I needs a value"),
+    ],
+)
+def test_bad_input_gets_a_message_and_no_output(emulation, tmp_path, source, flags, message):
+    (tmp_path / "bad.mu").write_text(source)
+    done = emulation.run("mcc", "--cuda-device-only", "bad.mu", *flags, cwd=tmp_path)
+    assert done.returncode == 1
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["bad.mu"]
+
+
+def test_the_version_names_the_build(emulation):
+    build = Path(emulation.variables()["MUSA_HOME"]).name
+    assert build in emulation.check("mcc", "--version").stdout
