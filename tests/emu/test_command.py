@@ -43,12 +43,24 @@ def test_a_missing_command_or_compiler_is_named(monkeypatch, capfd):
 
 
 def test_a_signal_reaches_the_command(emulation):
-    script = "trap 'exit 7' TERM; echo ready; while sleep 0.05; do :; done"
+    script = "trap 'exit 7' TERM; echo ready; for i in $(seq 400); do sleep 0.05; done"
     command = [sys.executable, "-m", "musasim", "emulate", "--", "sh", "-c", script]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         process.terminate()
         assert process.wait(timeout=20) == 7
+
+
+def test_a_signal_that_comes_while_the_command_starts_is_not_lost(monkeypatch):
+    start = subprocess.Popen
+
+    def start_late(command, **options):
+        if command[0] == "sleep":
+            signal.raise_signal(signal.SIGTERM)
+        return start(command, **options)
+
+    monkeypatch.setattr(subprocess, "Popen", start_late)
+    assert main(["emulate", "--", "sleep", "10"]) == 128 + signal.SIGTERM
 
 
 @pytest.mark.slow
