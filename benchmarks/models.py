@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+import math
 import multiprocessing
 import sys
 import tempfile
@@ -45,9 +46,15 @@ class Result:
     agreement: dict[str, float] = field(default_factory=dict)
     """For fp32, the largest error as a share of the largest output; for the others, the cosine."""
 
+    def best(self, kind: str) -> float:
+        times = (seconds for name, seconds in self.seconds.items() if name.startswith(kind))
+        return min(times, default=math.nan)
+
+    def microseconds(self, kind: str) -> str:
+        return f"{self.best(kind) * 1e6:.0f}".replace("nan", "")
+
     def ratio(self, peer: str) -> float:
-        theirs = [seconds for name, seconds in self.seconds.items() if name.startswith(peer)]
-        return min(theirs, default=float("nan")) / self.seconds["fp16"]
+        return self.best(peer) / self.best("fp16")
 
     @property
     def is_right(self) -> bool:
@@ -141,19 +148,16 @@ def measure(name: str, batch: int, arguments: argparse.Namespace, ready: Any, gp
 
 def report(results: list[Result]) -> None:
     print(f"{results[0].device}, PyTorch {torch.__version__}; ratios are PyTorch's time over ours")
-    times = ["fp16 us", "eager us", "ratio", "target", "compiled us", "ratio", "fp32 us", "int8 us"]
     rows = []
     for result in results:
-        ours = result.seconds["fp16"] * 1e6
-        eager, compiled = result.ratio("eager"), result.ratio("compiled")
-        cells = [f"{ours:.0f}", f"{ours * eager:.0f}", f"{eager:.2f}", f"{result.target}"]
-        cells += [f"{ours * compiled:.0f}", f"{compiled:.2f}"]
-        cells += [f"{result.seconds.get(kind, np.nan) * 1e6:.0f}" for kind in ("fp32", "int8")]
-        checks = ", ".join(f"{kind} {value:.6g}" for kind, value in result.agreement.items())
-        rows.append(
-            [result.name, str(result.batch), *cells, checks + " WRONG" * (not result.is_right)]
-        )
-    print_table(["model", "batch", *times, "agreement"], rows)
+        row = [result.name, result.batch, result.microseconds("fp16"), result.target or None]
+        for peer in ("eager", "compiled"):
+            row += [result.microseconds(peer), f"{result.ratio(peer):.2f}".replace("nan", "")]
+        row += [result.microseconds("fp32"), result.microseconds("int8")]
+        checks = ", ".join(f"{kind} {value:.7g}" for kind, value in result.agreement.items())
+        rows.append([*row, checks if result.is_right else f"WRONG: {checks}"])
+    times = [">fp16 us", ">target", ">eager us", ">ratio", ">compiled us", ">ratio"]
+    print_table(["model", ">batch", *times, ">fp32 us", ">int8 us", "agreement"], rows)
 
 
 def main() -> int:

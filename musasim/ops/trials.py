@@ -202,7 +202,7 @@ class Trials(Generic[Problem]):
             return dataclasses.replace(item, tensor=self._made_up(item.tensor))
         if isinstance(item, tuple):
             return tuple(map(self._copy, item))
-        if isinstance(item, Expr | type) or not dataclasses.is_dataclass(item):
+        if not dataclasses.is_dataclass(item) or isinstance(item, Expr | type):
             return item
         names = [field.name for field in dataclasses.fields(item)]
         return dataclasses.replace(

@@ -17,7 +17,7 @@ from musasim.ops.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Shape, 
 from musasim.ops.kernels.layout import WIDEST_ACCESS, View, ceil_div
 from musasim.ops.kernels.matrix.epilogue import Epilogue, Finish
 from musasim.ops.kernels.matrix.launching import Input, launch
-from musasim.ops.kernels.matrix.tilings import Fragment, fragment_for
+from musasim.ops.kernels.matrix.tilings import Fragment, fragment_definitions, fragment_for
 from musasim.ops.kernels.matrix.walk import By, access, bytes_of, longest_run, reader, walk
 from musasim.ops.kernels.source import Definition
 from musasim.ops.tensor import Tensor
@@ -118,9 +118,9 @@ def candidates(properties: DeviceProperties, problem: Attention) -> list[Candida
     rows = problem.out.size // problem.out.shape[-1]
     blocks = []
     if fragment := fragment_for(properties, problem.q.dtype):
-        sizes = [(64, 64), (128, 64), (64, 128), (32, 128), (32, 64)]
+        sizes = [(128, 64), (64, 64), (64, 128), (32, 128)]
         if rows < 64 * properties.processors or problem.q.shape[-2] <= 32:
-            sizes.reverse()
+            sizes = [*sizes[::-1], (32, 32)]
         blocks += [Block(queries, keys, fragment) for queries, keys in sizes]
     plain = [Block(32, 64), Block(16, 32), Block(16, 8)]
     if rows < 32 * properties.processors:
@@ -156,9 +156,9 @@ def fused_attention(ctx: Context, problem: Attention, block: Block) -> None:
         "OUT_RUN": longest_run(out, LONGEST_RUN),
         "NAN_AS_ZERO": problem.nan_as_zero,
         "UNITS": block.fragment is not None,
-        "WARP_SIZE": ctx.properties.warp_size,
-        **dict(zip(("FRAGMENT_M", "FRAGMENT_N", "FRAGMENT_K"), block.fragment or (), strict=False)),
     }
+    if block.fragment:
+        definitions |= fragment_definitions(ctx.properties, block.fragment, q.dtype)
     for name, view in zip("QKV", (q, k, v), strict=True):
         definitions[f"{name}_RUN"] = longest_run(view, WIDEST_ACCESS // q.dtype.itemsize)
         definitions[f"{name}_ACCESS"] = access(view)

@@ -17,11 +17,14 @@ struct Tiles {
 };
 
 DEVICE int own_row() { return threadIdx.x / LANES; }
-template <int LENGTH> DEVICE int own_column(int run) { return (threadIdx.x % LANES + run * LANES) * LENGTH; }
+template <int LENGTH> DEVICE int own_column(int run) {
+    return (threadIdx.x % LANES + run * LANES) * LENGTH;
+}
 
 // What lies past the tensor's rows or columns becomes zero.
 template <int LINES, int WIDTH, int COUNT, Access ACCESS, class Walk>
-DEVICE void load_tile(T* tile, const T* values, const Walk& walk, Index first, Index rows, Index columns) {
+DEVICE void load_tile(T* tile, const T* values, const Walk& walk, Index first, Index rows,
+                      Index columns) {
     constexpr u32 RUNS = LINES * WIDTH / COUNT, TURNS = (RUNS + THREADS - 1) / THREADS;
     constexpr u32 TOGETHER = TURNS < 8 ? TURNS : 8;
 #pragma unroll 1
@@ -44,9 +47,11 @@ DEVICE void load_tile(T* tile, const T* values, const Walk& walk, Index first, I
 
 #if UNITS
 
-typedef wmma::fragment<wmma::accumulator, FRAGMENT_M, FRAGMENT_N, FRAGMENT_K, f32> Sums;
-typedef wmma::fragment<wmma::matrix_a, FRAGMENT_M, FRAGMENT_N, FRAGMENT_K, T, wmma::row_major> Left;
-template <class Order> using Right = wmma::fragment<wmma::matrix_b, FRAGMENT_M, FRAGMENT_N, FRAGMENT_K, T, Order>;
+#include "matrix/fragments.h"
+
+typedef Fragment<wmma::accumulator, f32> Sums;
+typedef Fragment<wmma::matrix_a, T, wmma::row_major> Left;
+template <class Order> using Right = Fragment<wmma::matrix_b, T, Order>;
 
 struct Products {
     Tiles& tiles;
@@ -63,14 +68,14 @@ struct Products {
         Left queries[HEAD / FRAGMENT_K];
         UNROLL for (int k = 0; k < HEAD; k += FRAGMENT_K) {
             const T* from = tiles.queries + first_row * HEAD_PITCH + k;
-            wmma::load_matrix_sync(queries[k / FRAGMENT_K], from, HEAD_PITCH);
+            load_operand(queries[k / FRAGMENT_K], from, HEAD_PITCH);
         }
         UNROLL for (int key = 0; key < KEYS; key += FRAGMENT_N) {
             Sums scores;
             wmma::fill_fragment(scores, 0.0f);
             UNROLL for (int k = 0; k < HEAD; k += FRAGMENT_K) {
                 Right<wmma::col_major> keys;
-                wmma::load_matrix_sync(keys, tiles.keys + key * HEAD_PITCH + k, HEAD_PITCH);
+                load_operand(keys, tiles.keys + key * HEAD_PITCH + k, HEAD_PITCH);
                 wmma::mma_sync(scores, queries[k / FRAGMENT_K], keys, scores);
             }
             wmma::store_matrix_sync(warp_sums() + key, scores, SUMS_PITCH, wmma::mem_row_major);
@@ -86,7 +91,8 @@ struct Products {
     DEVICE void rescale(f32 factor) {
         __syncwarp();
         UNROLL for (int run = 0; run < FRAGMENT_N / LANES / 4; ++run) {
-            store_pack(tiles.sums + own_row() * SUMS_PITCH + own_column<4>(run), repeated<f32, 4>(factor));
+            store_pack(tiles.sums + own_row() * SUMS_PITCH + own_column<4>(run),
+                       repeated<f32, 4>(factor));
         }
         __syncwarp();
         Sums factors;
@@ -100,10 +106,11 @@ struct Products {
         __syncwarp();
         UNROLL for (int key = 0; key < KEYS; key += FRAGMENT_K) {
             Left weights;
-            wmma::load_matrix_sync(weights, tiles.weights + first_row * WEIGHT_PITCH + key, WEIGHT_PITCH);
+            load_operand(weights, tiles.weights + first_row * WEIGHT_PITCH + key, WEIGHT_PITCH);
             UNROLL for (int j = 0; j < VALUE / FRAGMENT_N; ++j) {
                 Right<wmma::row_major> values;
-                wmma::load_matrix_sync(values, tiles.values + key * VALUE_PITCH + j * FRAGMENT_N, VALUE_PITCH);
+                load_operand(values, tiles.values + key * VALUE_PITCH + j * FRAGMENT_N,
+                             VALUE_PITCH);
                 wmma::mma_sync(mixed[j], weights, values, mixed[j]);
             }
         }
@@ -112,7 +119,8 @@ struct Products {
     DEVICE void finish() {
         __syncwarp();
         UNROLL for (int j = 0; j < VALUE / FRAGMENT_N; ++j) {
-            wmma::store_matrix_sync(warp_sums() + j * FRAGMENT_N, mixed[j], SUMS_PITCH, wmma::mem_row_major);
+            wmma::store_matrix_sync(warp_sums() + j * FRAGMENT_N, mixed[j], SUMS_PITCH,
+                                    wmma::mem_row_major);
         }
         __syncwarp();
     }
@@ -139,7 +147,8 @@ struct Products {
             UNROLL for (int i = 0; i < SCORE_RUNS * RUN; ++i) {
                 const int line = own_column<RUN>(i / RUN) + i % RUN;
                 const Pack<T, 4> key = load_pack<4>(tiles.keys + line * HEAD_PITCH + k);
-                UNROLL for (int j = 0; j < 4; ++j) dots[i / RUN].at[i % RUN] += widen(query.at[j]) * widen(key.at[j]);
+                UNROLL for (int j = 0; j < 4; ++j) dots[i / RUN].at[i % RUN] +=
+                    widen(query.at[j]) * widen(key.at[j]);
             }
         }
     }
@@ -147,7 +156,8 @@ struct Products {
     DEVICE Pack<f32, RUN> scores(int run) const { return dots[run]; }
 
     DEVICE void rescale(f32 factor) {
-        UNROLL for (int i = 0; i < OUT_RUNS * OUT_RUN; ++i) mixed[i / OUT_RUN].at[i % OUT_RUN] *= factor;
+        UNROLL for (int i = 0; i < OUT_RUNS * OUT_RUN; ++i) mixed[i / OUT_RUN].at[i % OUT_RUN] *=
+            factor;
     }
 
     DEVICE void mix_values() {
@@ -156,8 +166,10 @@ struct Products {
         for (int key = 0; key < KEYS; ++key) {
             const f32 weight = widen(tiles.weights[own_row() * WEIGHT_PITCH + key]);
             UNROLL for (int run = 0; run < OUT_RUNS; ++run) {
-                const auto values = load_pack<OUT_RUN>(tiles.values + key * VALUE_PITCH + own_column<OUT_RUN>(run));
-                UNROLL for (int i = 0; i < OUT_RUN; ++i) mixed[run].at[i] += weight * widen(values.at[i]);
+                const auto values =
+                    load_pack<OUT_RUN>(tiles.values + key * VALUE_PITCH + own_column<OUT_RUN>(run));
+                UNROLL for (int i = 0; i < OUT_RUN; ++i) mixed[run].at[i] +=
+                    weight * widen(values.at[i]);
             }
         }
     }
@@ -171,15 +183,16 @@ struct Products {
 DEVICE f32 exponential_of(f32 x) { return sizeof(T) == 2 ? __expf(x) : expf(x); }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-fused_attention(const Problem problem, const T* __restrict__ q, const T* __restrict__ k,
-                const T* __restrict__ v, EPILOGUE_PARAMETERS) {
+    fused_attention(const Problem problem, const T* __restrict__ q, const T* __restrict__ k,
+                    const T* __restrict__ v, EPILOGUE_PARAMETERS) {
     extern __shared__ __align__(128) u8 shared[];
     Tiles& tiles = *reinterpret_cast<Tiles*>(shared);
     Index batch = blockIdx.x;
     const Index first = split_off(batch, problem.tiles) * QUERIES;
     const Index rows = problem.queries - first;
     const Index row = batch * problem.queries + first + lesser(own_row(), rows - 1);
-    load_tile<QUERIES, HEAD, Q_RUN, Q_ACCESS>(tiles.queries, q, problem.q, batch * problem.queries + first, rows, problem.head);
+    load_tile<QUERIES, HEAD, Q_RUN, Q_ACCESS>(tiles.queries, q, problem.q,
+                                              batch * problem.queries + first, rows, problem.head);
 
     Products products(tiles);
     const f32 nothing = Limits<f32>::lowest();
@@ -188,7 +201,8 @@ fused_attention(const Problem problem, const T* __restrict__ q, const T* __restr
         const Index line = batch * problem.keys + key, keys = problem.keys - key;
         if (key) __syncthreads();
         load_tile<KEYS, HEAD, K_RUN, K_ACCESS>(tiles.keys, k, problem.k, line, keys, problem.head);
-        load_tile<KEYS, VALUE, V_RUN, V_ACCESS>(tiles.values, v, problem.v, line, keys, problem.value);
+        load_tile<KEYS, VALUE, V_RUN, V_ACCESS>(tiles.values, v, problem.v, line, keys,
+                                                problem.value);
         __syncthreads();
         products.make_scores();
 
@@ -196,7 +210,8 @@ fused_attention(const Problem problem, const T* __restrict__ q, const T* __restr
         const f32 largest_before = largest;
         UNROLL for (int run = 0; run < SCORE_RUNS; ++run) {
             const Index column = key + lesser(own_column<RUN>(run), keys - RUN);
-            scores[run] = apply_epilogue(products.scores(run), load_operands(row, column, EPILOGUE_ARGUMENTS));
+            scores[run] = apply_epilogue(products.scores(run),
+                                         load_operands(row, column, EPILOGUE_ARGUMENTS));
             if (own_column<RUN>(run) >= keys) scores[run] = repeated<f32, RUN>(nothing);
             UNROLL for (int i = 0; i < RUN; ++i) largest = fmaxf(largest, scores[run].at[i]);
         }
@@ -221,7 +236,8 @@ fused_attention(const Problem problem, const T* __restrict__ q, const T* __restr
     }
 
     products.finish();
-    UNROLL for (int apart = 1; apart < LANES; apart *= 2) total += __shfl_xor_sync(~0u, total, apart);
+    UNROLL for (int apart = 1; apart < LANES; apart *= 2) total +=
+        __shfl_xor_sync(~0u, total, apart);
     if (own_row() >= rows) return;
     const bool is_zero = NAN_AS_ZERO && !(total > 0);
     const f32 share = 1 / total;
@@ -229,7 +245,8 @@ fused_attention(const Problem problem, const T* __restrict__ q, const T* __restr
         if (own_column<OUT_RUN>(run) >= problem.value) break;
         const Pack<f32, OUT_RUN> sums = products.outputs(run);
         Pack<Out, OUT_RUN> results;
-        UNROLL for (int i = 0; i < OUT_RUN; ++i) results.at[i] = convert<Out>(is_zero ? 0 : sums.at[i] * share);
+        UNROLL for (int i = 0; i < OUT_RUN; ++i) results.at[i] =
+            convert<Out>(is_zero ? 0 : sums.at[i] * share);
         store_run<OUT_ACCESS>(out, walks.out, row, own_column<OUT_RUN>(run), results);
     }
 }

@@ -130,14 +130,13 @@ def images(
     return make
 
 
-def _tiled(ctx: Context, product: Product, units: bool, like: tuple[int, int] | None) -> None:
+def _tiled(ctx: Context, product: Product, units: bool, like: Shape) -> None:
     """With the tiling nearest to `like` that the device has, or with every one."""
     tilings = (unit_tilings if units else plain_tilings)(ctx.properties, product)
     if not tilings:
         raise UnsupportedError(f"it has no matrix units for {product.a.dtype}")
 
     def distance(tiling: Tiling) -> tuple[int, int]:
-        assert like is not None
         return abs(tiling.m - like[0]) + abs(tiling.n - like[1]), tiling.k
 
     for tiling in [min(tilings, key=distance)] if like else tilings:
@@ -146,16 +145,16 @@ def _tiled(ctx: Context, product: Product, units: bool, like: tuple[int, int] | 
 
 
 def plain(*like: int) -> Way:
-    return partial(_tiled, units=False, like=like or None)
+    return partial(_tiled, units=False, like=like)
 
 
 def units(*like: int) -> Way:
-    return partial(_tiled, units=True, like=like or None)
+    return partial(_tiled, units=True, like=like)
 
 
 def _depthwise(ctx: Context, product: Product) -> None:
     found = sorted(patches(ctx.properties, product), key=lambda patch: (patch.span, patch.run))
-    for patch in (found[0], found[-1]):
+    for patch in dict.fromkeys((found[0], found[-1])):
         fill(ctx, product.out, STALE)
         depthwise_convolution(ctx, product, patch)
 
@@ -272,6 +271,11 @@ CASES = [
     _case(
         "depthwise 3-D, multiplied",
         images(FLOAT32, _VOLUME, 16, (2, 2, 2), step=2, groups=8, channels_last=False),
+        _depthwise,
+    ),
+    _case(
+        "depthwise of a wide window",
+        images(FLOAT32, (1, 4, 3, 50), 4, (2, 11), dilation=4, groups=4),
         _depthwise,
     ),
     _case("depthwise of bytes", images(UINT8, _LINE, 6, (3,), dilation=2, groups=6), _depthwise),

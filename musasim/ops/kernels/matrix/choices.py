@@ -10,7 +10,7 @@ from musasim.ops.kernels.matrix.library import library_product, suits_library
 from musasim.ops.kernels.matrix.product import Product
 from musasim.ops.kernels.matrix.tiled import tiled_product
 from musasim.ops.kernels.matrix.tilings import Tiling, plain_tilings, unit_tilings
-from musasim.ops.kernels.matrix.winograd import suits_winograd, winograd_convolution
+from musasim.ops.kernels.matrix.winograd import likely_to_gain, suits_winograd, winograd_convolution
 from musasim.ops.tuning import Candidate, choose, device_to_tune
 
 UNIT_TILINGS_TRIED = 6
@@ -32,7 +32,8 @@ def candidates(ctx: Context, product: Product) -> list[Candidate[Product]]:
     plain = plain_tilings(ctx.properties, product)[: 1 if units else PLAIN_TILINGS_TRIED]
     found = [tiled(tiling) for tiling in (*units, *plain)]
     if suits_winograd(product):
-        found.append(Candidate("winograd", partial(winograd_convolution, multiply=multiply)))
+        winograd = Candidate("winograd", partial(winograd_convolution, multiply=multiply))
+        found.insert(0 if not units and likely_to_gain(product) else len(found), winograd)
     # Opening the library takes a while, so a small product does not ask for it.
     device = device_to_tune(ctx, product)
     if device and device.blas and suits_library(device.blas, product):

@@ -7,15 +7,16 @@
 #include <cuda_pipeline_primitives.h>
 
 // A branch or an ordinary store among the copies would make each wait for the last, so padding is
-// copied too. Blocks spread over these zeros, since one cache line could not serve them all.
-constexpr u32 ZERO_LINES = 256;
-__device__ Pack<u32, 32> zero_lines[ZERO_LINES];
+// copied too. Threads spread over these zeros, since one cache line could not serve them all.
+__device__ __align__(128) u8 zero_lines[32768];
 
 template <class Of, int COUNT> struct Copy {
     DEVICE void start(Of* to, const Of* from, bool inside, Of filler) {
         if (ZERO_POINTS && SPATIAL && !inside) return store_pack(to, repeated<Of, COUNT>(filler));
-        const void* nothing = zero_lines + blockIdx.x % ZERO_LINES;
-        __pipeline_memcpy_async(to, inside ? from : nothing, sizeof(Of) * COUNT);
+        constexpr u32 BYTES = sizeof(Of) * COUNT;
+        const u32 place = (blockIdx.x * THREADS + threadIdx.x) * BYTES % sizeof zero_lines;
+        const void* nothing = zero_lines + place;
+        __pipeline_memcpy_async(to, inside ? from : nothing, BYTES);
     }
     DEVICE void land(Of*) {}
 };

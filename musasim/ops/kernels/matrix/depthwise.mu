@@ -2,7 +2,7 @@
 // neighbouring outputs, which share most of their inputs. Axes are (deep, down, across).
 #include "matrix/epilogue.h"
 
-constexpr int REACH = (SPAN - 1) * STEP + (TAPS_ACROSS - 1) * DILATION + 1;
+constexpr int REACH = SPAN > 1 ? (SPAN - 1) * STEP + Index(TAPS_ACROSS - 1) * DILATION + 1 : 1;
 // Small windows are unrolled whole, so that all their loads are in flight together.
 constexpr int TAPS_AT_ONCE = TAPS_ACROSS <= 9 ? TAPS_ACROSS : 4;
 constexpr int LINES_AT_ONCE = TAPS_DEEP * TAPS_DOWN <= 3 ? TAPS_DEEP * TAPS_DOWN : 1;
@@ -28,9 +28,9 @@ DEVICE Pack<Sum, RUN> zero_points(const Of* zeros, const Walk& walk, Index row, 
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-depthwise_convolution(const Problem problem, const A* __restrict__ a, const B* __restrict__ b,
-                      const A* __restrict__ a_zero, const B* __restrict__ b_zero,
-                      EPILOGUE_PARAMETERS) {
+    depthwise_convolution(const Problem problem, const A* __restrict__ a, const B* __restrict__ b,
+                          const A* __restrict__ a_zero, const B* __restrict__ b_zero,
+                          EPILOGUE_PARAMETERS) {
     const auto &deep = problem.axes[0], &down = problem.axes[1], &across = problem.axes[2];
     FOR_EACH(number, problem.count) {
         Index rest = number, channel = 0;
@@ -51,16 +51,18 @@ depthwise_convolution(const Problem problem, const A* __restrict__ a, const B* _
             const int tap_z = line / TAPS_DOWN, tap_y = line % TAPS_DOWN;
             const Index at_z = z * deep.step - deep.pad + tap_z * deep.dilation;
             const Index at_y = y * down.step - down.pad + tap_y * down.dilation;
-            const bool inside = (Unsigned(at_z) < Unsigned(deep.inputs)) & (Unsigned(at_y) < Unsigned(down.inputs));
-            const Index inputs = problem.a_offset + image * problem.image_stride + at_z * deep.stride + at_y * down.stride;
+            const bool inside =
+                (Unsigned(at_z) < Unsigned(deep.inputs)) & (Unsigned(at_y) < Unsigned(down.inputs));
+            const Index inputs = problem.a_offset + image * problem.image_stride +
+                                 at_z * deep.stride + at_y * down.stride;
             const Index weights = problem.b_offset + multiple * problem.multiple_stride +
                                   tap_z * deep.weight_stride + tap_y * down.weight_stride;
-            auto input = [&](int i) {
+            auto input = [&](Index i) {
                 const bool there = inside & (Unsigned(first_x + i) < Unsigned(across.inputs));
                 return load_centred<A_ACCESS>(there, a, inputs + (first_x + i) * across.stride,
                                               channel, problem.a_channel_stride, a_zeros);
             };
-            Pack<Sum, RUN> shared_inputs[SPAN > 1 ? REACH : 1];
+            Pack<Sum, RUN> shared_inputs[REACH];
             if (SPAN > 1) {
                 UNROLL for (int i = 0; i < REACH; ++i) shared_inputs[i] = input(i);
             }
@@ -70,7 +72,8 @@ depthwise_convolution(const Problem problem, const A* __restrict__ a, const B* _
                     load_centred<B_ACCESS>(true, b, weights + tap * across.weight_stride, channel,
                                            problem.b_channel_stride, b_zeros);
                 UNROLL for (int i = 0; i < SPAN; ++i) {
-                    const auto value = SPAN > 1 ? shared_inputs[i * STEP + tap * DILATION] : input(tap * DILATION);
+                    const auto value = SPAN > 1 ? shared_inputs[i * STEP + tap * DILATION]
+                                                : input(Index(tap) * DILATION);
                     UNROLL for (int lane = 0; lane < RUN; ++lane) {
                         sums[i].at[lane] += value.at[lane] * weight.at[lane];
                     }
@@ -79,7 +82,8 @@ depthwise_convolution(const Problem problem, const A* __restrict__ a, const B* _
         }
         UNROLL for (int i = 0; i < SPAN; ++i) {
             if (i && x + i >= Index(across.outputs.value)) break;
-            FINISH_RUN(sums[i], load_operands(row + i, channel, EPILOGUE_ARGUMENTS), row + i, channel);
+            FINISH_RUN(sums[i], load_operands(row + i, channel, EPILOGUE_ARGUMENTS), row + i,
+                       channel);
         }
     }
 }

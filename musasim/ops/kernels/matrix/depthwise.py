@@ -52,11 +52,10 @@ def patches(properties: DeviceProperties, product: Product) -> list[Patch]:
     longest = min(longest_run(_by_channel(view), longest) for view in (product.a, product.b))
     found = [
         Patch(run, span)
-        for span in (4, 2, 1)
+        for span in (4, 2)
         for run in dict.fromkeys((longest, max(longest // 2, 1)))
-        if span == 1
-        or run * ((span - 1) * step + (product.taps[-1] - 1) * dilation + 1) <= MOST_SHARED_INPUTS
-    ]
+        if run * ((span - 1) * step + (product.taps[-1] - 1) * dilation + 1) <= MOST_SHARED_INPUTS
+    ] or [Patch(longest, 1)]
     filling = properties.processors * properties.threads_per_processor // 4
     return sorted(found, key=lambda patch: -min(out.size // (patch.run * patch.span), filling))
 

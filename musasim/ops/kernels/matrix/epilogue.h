@@ -9,7 +9,7 @@
 #define OPERAND_LOAD(i, Of, ACCESS) \
     operands.run##i = load_run<RUN, ACCESS>(operand##i, walks.operand##i, row, column);
 
-#define EPILOGUE_PARAMETERS const Walks walks, Out* __restrict__ out OPERANDS(OPERAND_PARAMETER)
+#define EPILOGUE_PARAMETERS const Walks walks, Out *__restrict__ out OPERANDS(OPERAND_PARAMETER)
 #define EPILOGUE_ARGUMENTS walks, out OPERANDS(OPERAND_ARGUMENT)
 
 struct Operands {

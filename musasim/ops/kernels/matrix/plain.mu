@@ -56,7 +56,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) plain_product(PRODUCT_PARA
     }
     UNROLL for (int i = 0; i < B_LOADS; ++i) {
         const Index column = lesser(tile.column + FetchB(i).wide, problem.columns - 1);
-        b_columns[i] = row_offset(problem.b_batches, tile.batch) + column * column_stride(problem.b);
+        b_columns[i] =
+            row_offset(problem.b_batches, tile.batch) + column * column_stride(problem.b);
         b_zeros[i] = zero_point(b_zero, problem.b_zero, first_row, column);
     }
 

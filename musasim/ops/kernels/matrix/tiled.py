@@ -8,7 +8,7 @@ from musasim.ops.kernels.layout import ceil_div
 from musasim.ops.kernels.matrix.launching import launch, output_run
 from musasim.ops.kernels.matrix.packing import packed_for_units
 from musasim.ops.kernels.matrix.product import Product
-from musasim.ops.kernels.matrix.tilings import Tiling, has_async_copies
+from musasim.ops.kernels.matrix.tilings import Tiling, fragment_definitions, has_async_copies
 from musasim.ops.kernels.matrix.twins import product_twin
 from musasim.ops.kernels.matrix.walk import By, Fields, moved, walk, with_axis
 from musasim.ops.kernels.source import Definition
@@ -22,8 +22,7 @@ def tiled_product(ctx: Context, product: Product, tiling: Tiling) -> None:
         product, copy = packed_for_units(ctx, product)
         name, file = "units_product", "units.mu"
         definitions: dict[str, Definition] = {
-            **dict(zip(("FRAGMENT_M", "FRAGMENT_N", "FRAGMENT_K"), tiling.fragment, strict=True)),
-            "WARP_SIZE": ctx.properties.warp_size,
+            **fragment_definitions(ctx.properties, tiling.fragment, product.a.dtype),
             "STAGES": tiling.stages,
             "ASYNC_COPIES": has_async_copies(ctx.properties),
             "COPY": copy,

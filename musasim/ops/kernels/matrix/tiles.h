@@ -2,9 +2,9 @@
 // and the way from a tile of sums in shared memory to the output.
 #include "matrix/epilogue.h"
 
-#define PRODUCT_PARAMETERS                                                  \
-    const Problem problem, const A* __restrict__ a, const B* __restrict__ b, \
-        const A* __restrict__ a_zero, const BZero* __restrict__ b_zero, EPILOGUE_PARAMETERS
+#define PRODUCT_PARAMETERS                                                   \
+    const Problem problem, const A *__restrict__ a, const B *__restrict__ b, \
+        const A *__restrict__ a_zero, const BZero *__restrict__ b_zero, EPILOGUE_PARAMETERS
 
 struct Tile {
     Index batch, row, column;

@@ -79,28 +79,20 @@ UNITS = (
     Tiling(128, 256, 64, 64, 64, stages=3),
     Tiling(256, 128, 32, 64, 64, stages=4),
     Tiling(128, 128, 64, 64, 64, stages=3),
-    Tiling(128, 128, 32, 64, 64, stages=4),
     Tiling(128, 128, 64, 64, 32, stages=3),
     Tiling(128, 128, 32, 64, 32, stages=3),
     Tiling(256, 64, 32, 64, 64, stages=3),
     Tiling(128, 64, 64, 64, 32, stages=3),
-    Tiling(128, 64, 64, 64, 32, stages=2),
-    Tiling(128, 64, 32, 64, 32, stages=3),
     Tiling(128, 64, 32, 32, 32, stages=3),
     Tiling(64, 128, 64, 32, 64, stages=3),
-    Tiling(64, 128, 32, 32, 64, stages=3),
     Tiling(64, 64, 64, 32, 32, stages=4),
-    Tiling(64, 64, 64, 32, 32, stages=2),
     Tiling(64, 64, 32, 32, 32, stages=3),
-    Tiling(64, 64, 128, 32, 32, slices=2, stages=3),
     Tiling(128, 32, 32, 32, 32, stages=3),
-    Tiling(64, 32, 32, 16, 32, stages=4),
-    Tiling(64, 32, 128, 32, 32, slices=4, stages=4),
+    Tiling(128, 16, 32, 32, 16, stages=3),
     Tiling(32, 32, 64, 16, 16, stages=4),
     Tiling(32, 32, 128, 32, 32, slices=4, stages=4),
     Tiling(32, 32, 256, 32, 32, slices=8, stages=4),
     Tiling(16, 32, 256, 16, 32, slices=8, stages=4),
-    Tiling(16, 16, 256, 16, 16, slices=8, stages=4),
 )
 
 
@@ -118,6 +110,17 @@ def fragment_for(properties: DeviceProperties, dtype: DType) -> Fragment | None:
     if capability(properties) < 22:
         return None
     return (32, 32, 32 // dtype.itemsize) if properties.warp_size == 128 else (16, 16, 16)
+
+
+def fragment_definitions(
+    properties: DeviceProperties, fragment: Fragment, dtype: DType
+) -> dict[str, int]:
+    """What fragments.h needs."""
+    return {
+        **dict(zip(("FRAGMENT_M", "FRAGMENT_N", "FRAGMENT_K"), fragment, strict=True)),
+        "WARP_SIZE": properties.warp_size,
+        "LOAD_AS_HALVES": dtype == BFLOAT16 and properties.dialect == "cu",
+    }
 
 
 def has_async_copies(properties: DeviceProperties) -> bool:
@@ -155,34 +158,38 @@ def _ranked(properties: DeviceProperties, product: Product, tilings: list[Tiling
     return sorted(fitting, key=lambda tiling: _cycles(properties, product, tiling))
 
 
-# Round figures for one processor of a recent GPU. Only their ratios matter.
-UNIT_PRODUCTS = 1300
-PLAIN_PRODUCTS = 128
-SHARED_BYTES = 128
-CACHE_BYTES = 40
-FINISHED_SUMS = 8
-LATENCY = 700
+@dataclass(frozen=True, kw_only=True)
+class _Prices:
+    """In one processor's cycles, fitted to an H100. They only have to put tilings in order."""
+
+    product: float
+    reread_byte: float
+    step: float
+    fetched_byte: float = 0.035
+    staged_sum: float = 0.15
+    block: float = 500
+    sum_in_a_thread: float = 10
+
+
+_UNIT_PRICES = _Prices(product=0, reread_byte=0.0036, step=20)
+_PLAIN_PRICES = _Prices(product=0.0043, reread_byte=0.0028, step=320)
 REGISTERS = 65536
 
 
 def _cycles(properties: DeviceProperties, product: Product, tiling: Tiling) -> float:
-    m, n, k = tiling.m, tiling.n, tiling.k
+    """Each block's work on its processor, plus the waits of blocks that run side by side."""
+    prices = _UNIT_PRICES if tiling.fragment else _PLAIN_PRICES
     threads, size = tiling.threads(properties), product.a.dtype.itemsize
-    fetched = (m + n) * k * size
-    reread = m * n * k * (1 / tiling.part_m + 1 / tiling.part_n)
-    if tiling.fragment:
-        arithmetic, shared = m * n * k / UNIT_PRODUCTS, (reread * size + fetched) / SHARED_BYTES
-    else:
-        arithmetic, shared = m * n * k / PLAIN_PRODUCTS, reread / SHARED_BYTES
-    step = arithmetic + shared / 2 + fetched / CACHE_BYTES / 2
-    steps = ceil_div(product.depth, k)
-    busy = steps * step + m * n * (1 + tiling.slices / 4) / FINISHED_SUMS
-    waiting = LATENCY * (2 + steps / max(tiling.stages - 1, 1) / 2)
-    registers = threads * (64 + m * n * tiling.slices / threads * 1.3)
+    sums, steps = tiling.m * tiling.n, ceil_div(product.depth, tiling.k)
+    reread = (1 / tiling.part_m + 1 / tiling.part_n) * (size if tiling.fragment else 4)
+    step = sums * (prices.product + reread * prices.reread_byte)
+    step += (tiling.m + tiling.n) * size * prices.fetched_byte
+    work = steps * tiling.k * step + sums * tiling.slices * prices.staged_sum
+    wait = prices.block + steps * prices.step + sums / threads * prices.sum_in_a_thread
     resident = min(
         properties.shared_memory // tiling.shared_bytes(product),
         properties.threads_per_processor // threads,
-        max(1, REGISTERS // registers),
+        int(REGISTERS / (64 * threads + 1.3 * sums * tiling.slices)),
     )
     turns = ceil_div(tiling.blocks(product), properties.processors)
-    return turns * busy + ceil_div(turns, int(resident)) * waiting
+    return turns * work + ceil_div(turns, max(resident, 1)) * wait

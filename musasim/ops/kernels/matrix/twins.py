@@ -100,19 +100,34 @@ def _convolve(a: Array, b: Array, shape: Shape, window: Window, columns_first: b
 
 def _windows(a: Array, taps: Shape, outputs: Sequence[int], window: Window) -> Array:
     """A view [groups, images, *outputs, *taps, channels] of the padded input."""
-    reach = [
-        (count - 1) * step + (tap_count - 1) * dilation + 1
-        for count, step, tap_count, dilation in zip(
-            outputs, window.steps, taps, window.dilations, strict=True
-        )
-    ]
+    steps, dilations, pads = list(window.steps), list(window.dilations), list(window.pads)
+    reach = []
+    for axis, (count, tap_count) in enumerate(zip(outputs, taps, strict=True)):
+        reach.append((count - 1) * steps[axis] + (tap_count - 1) * dilations[axis] + 1)
+        if reach[axis] > count * tap_count + a.shape[2 + axis]:
+            # The padding would be mostly unread and could be vast, so the windows are picked out.
+            firsts = np.arange(count)[:, None] * steps[axis] - pads[axis]
+            a = take_or_zero(a, (firsts + np.arange(tap_count) * dilations[axis]).ravel(), 2 + axis)
+            reach[axis], steps[axis], dilations[axis], pads[axis] = (
+                count * tap_count,
+                tap_count,
+                1,
+                0,
+            )
     padded = np.zeros_like(a, shape=(*a.shape[:2], *reach, a.shape[-1]))
-    inside, source = _overlap(reach, a.shape[2:-1], window.pads, [1] * len(taps))
+    inside, source = _overlap(reach, a.shape[2:-1], pads, [1] * len(taps))
     padded[:, :, *inside] = a[:, :, *source]
     spatial = np.array(padded.strides[2:-1])
-    strides = (*padded.strides[:2], *spatial * window.steps, *spatial * window.dilations)
+    strides = (*padded.strides[:2], *spatial * steps, *spatial * dilations)
     shape = (*a.shape[:2], *outputs, *taps, a.shape[-1])
     return np.lib.stride_tricks.as_strided(padded, shape, (*strides, padded.strides[-1]))
+
+
+def take_or_zero(values: Array, places: Array, axis: int) -> Array:
+    """As `np.take`, with zeros for the places outside the axis."""
+    taken: Array = np.take(values, places, axis, mode="clip")
+    taken[*[slice(None)] * axis, (places < 0) | (places >= values.shape[axis])] = 0
+    return taken
 
 
 def _overlap(

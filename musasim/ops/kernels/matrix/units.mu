@@ -2,6 +2,7 @@
 // A warp owns PART_M x PART_N sums of the tile, over one of the SLICES of each step's depth.
 #include "matrix/tiles.h"
 #include "matrix/copies.h"
+#include "matrix/fragments.h"
 
 // The share of a [LINES][LENGTH] tile that one thread copies: the same place in every STEPth line.
 template <int LINES, int LENGTH> struct Share {
@@ -10,7 +11,9 @@ template <int LINES, int LENGTH> struct Share {
     static DEVICE int place() { return threadIdx.x % (LENGTH / COPY) * COPY; }
     static DEVICE u32 line(int i) { return threadIdx.x / (LENGTH / COPY) + i * STEP; }
     static DEVICE bool has(int i) { return LINES % STEP == 0 || line(i) < LINES; }
-    static DEVICE A* at(A* tile, int i) { return tile + (line(0) * PITCH + place()) + i * STEP * PITCH; }
+    static DEVICE A* at(A* tile, int i) {
+        return tile + (line(0) * PITCH + place()) + i * STEP * PITCH;
+    }
 };
 typedef Share<TILE_M, TILE_K> ShareA;
 #if B_ALONG_DEPTH
@@ -26,6 +29,10 @@ constexpr int STAGE_SIZE = ShareA::SIZE + ShareB::SIZE;
 constexpr int TURNS = TILE_K / SLICES / FRAGMENT_K;
 constexpr int COPYING_TURNS = ASYNC_COPIES && STAGES > 2 ? TURNS : 1;
 
+// Lines past the edge, whose sums are never stored, start again from the first. If all repeated the
+// last, their copies would queue for one cache line.
+DEVICE Index wrapped(Index line, Index lines) { return line < lines ? line : line % lines; }
+
 // Brings one step's tiles of both operands into a stage of shared memory.
 struct Loader {
     const Problem& problem;
@@ -37,23 +44,30 @@ struct Loader {
 
     // The block works out each line's place once, in shared memory. Besides sparing divisions, that
     // keeps the compiler from working them out again at every step to save registers.
-    // Rows and columns past the edge repeat the last one; their sums are never stored.
-    DEVICE Loader(const Problem& problem, Tile tile, const A* a, const A* b, A padding, void* shared)
-        : problem(problem), a(a), b(b + row_offset(problem.b_batches, tile.batch)), padding(padding) {
+    DEVICE Loader(const Problem& problem, Tile tile, const A* a, const A* b, A padding,
+                  void* shared)
+        : problem(problem),
+          a(a),
+          b(b + row_offset(problem.b_batches, tile.batch)),
+          padding(padding) {
         constexpr int B_LINES = B_ALONG_DEPTH ? TILE_N : TILE_K;
         Part* const rows = static_cast<Part*>(shared);
         Index* const lines = reinterpret_cast<Index*>(rows + TILE_M);
+#pragma unroll 1
         for (int line = threadIdx.x; line < TILE_M; line += THREADS) {
-            rows[line] = row_part(problem, tile.batch, lesser(tile.row + line, problem.rows - 1));
+            rows[line] = row_part(problem, tile.batch, wrapped(tile.row + line, problem.rows));
         }
+#pragma unroll 1
         for (int line = threadIdx.x; line < B_LINES; line += THREADS) {
-            const Index column = lesser(tile.column + line, problem.columns - 1);
-            lines[line] = B_ALONG_DEPTH ? column * column_stride(problem.b) : row_offset(problem.b, line);
+            const Index column = wrapped(tile.column + line, problem.columns);
+            lines[line] =
+                B_ALONG_DEPTH ? column * column_stride(problem.b) : row_offset(problem.b, line);
         }
         __syncthreads();
         UNROLL for (int i = 0; i < ShareA::COUNT; ++i) a_rows[i] = rows[ShareA::line(i) % TILE_M];
-        UNROLL for (int i = 0; i < ShareB::COUNT; ++i) b_lines[i] = lines[ShareB::line(i) % B_LINES];
-        if (!B_ALONG_DEPTH) this->b += lesser(tile.column + ShareB::place(), problem.columns - COPY);
+        UNROLL for (int i = 0; i < ShareB::COUNT; ++i) b_lines[i] =
+            lines[ShareB::line(i) % B_LINES];
+        if (!B_ALONG_DEPTH) this->b += wrapped(tile.column + ShareB::place(), problem.columns);
         __syncthreads();
     }
 
@@ -92,7 +106,7 @@ constexpr int DOWN = PART_M / FRAGMENT_M, ACROSS = PART_N / FRAGMENT_N;
 constexpr int WARPS_DOWN = TILE_M / PART_M, WARPS_ACROSS = TILE_N / PART_N;
 
 struct Warp {
-    wmma::fragment<wmma::accumulator, FRAGMENT_M, FRAGMENT_N, FRAGMENT_K, Sum> sums[DOWN][ACROSS];
+    Fragment<wmma::accumulator, Sum> sums[DOWN][ACROSS];
     int row, column, slice;
 
     DEVICE Warp() {
@@ -112,15 +126,15 @@ struct Warp {
         const A* a_part = stage + row * ShareA::PITCH + first;
         const A* b_part = stage + ShareA::SIZE + column * B_WIDE + first * B_DEEP;
         UNROLL for (int k = 0; k < TILE_K / SLICES; k += FRAGMENT_K) {
-            wmma::fragment<wmma::matrix_a, FRAGMENT_M, FRAGMENT_N, FRAGMENT_K, A, wmma::row_major> left[DOWN];
-            wmma::fragment<wmma::matrix_b, FRAGMENT_M, FRAGMENT_N, FRAGMENT_K, A, BOrder> right[ACROSS];
+            Fragment<wmma::matrix_a, A, wmma::row_major> left[DOWN];
+            Fragment<wmma::matrix_b, A, BOrder> right[ACROSS];
             UNROLL for (int i = 0; i < DOWN; ++i) {
                 const A* from = a_part + i * FRAGMENT_M * ShareA::PITCH + k;
-                wmma::load_matrix_sync(left[i], from, ShareA::PITCH);
+                load_operand(left[i], from, ShareA::PITCH);
             }
             UNROLL for (int j = 0; j < ACROSS; ++j) {
                 const A* from = b_part + j * FRAGMENT_N * B_WIDE + k * B_DEEP;
-                wmma::load_matrix_sync(right[j], from, ShareB::PITCH);
+                load_operand(right[j], from, ShareB::PITCH);
             }
             meanwhile(k / FRAGMENT_K);
             UNROLL for (int i = 0; i < DOWN; ++i) {
@@ -158,7 +172,8 @@ struct LineTotals {
             if (line >= LINES) continue;
             u32 pairs = 0;
             UNROLL for (int k = 0; k < TILE_K; k += 16) {
-                const auto words = bit_cast<Pack<u32, 4>>(load_pack<16>(stage + line * ShareA::PITCH + k));
+                const auto words =
+                    bit_cast<Pack<u32, 4>>(load_pack<16>(stage + line * ShareA::PITCH + k));
                 UNROLL for (int j = 0; j < 4; ++j) {
                     const u32 bytes = words.at[j] ^ BIAS * 0x01010101u;
                     pairs += (bytes & 0x00ff00ffu) + (bytes >> 8 & 0x00ff00ffu);

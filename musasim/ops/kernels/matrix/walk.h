@@ -46,7 +46,8 @@ DEVICE Pack<Of, COUNT> load_run_if(bool inside, const Of* values, Index offset, 
                                    Index stride) {
     typedef typename Word<sizeof(Of) * COUNT>::Type Bits;
     Bits bits = {};
-    if (inside && ACCESS == PACKED) bits = *reinterpret_cast<const Bits*>(values + (offset + column));
+    if (inside && ACCESS == PACKED)
+        bits = *reinterpret_cast<const Bits*>(values + (offset + column));
     else if (inside) bits = bit_cast<Bits>(load_run<COUNT, ACCESS>(values, offset, column, stride));
     return bit_cast<Pack<Of, COUNT>>(bits);
 }

@@ -13,6 +13,7 @@ from musasim.ops.kernels.layout import THREADS, View, ceil_div, grid_for, index_
 from musasim.ops.kernels.matrix.epilogue import Finish
 from musasim.ops.kernels.matrix.launching import Input, launch, output_run
 from musasim.ops.kernels.matrix.product import Product
+from musasim.ops.kernels.matrix.twins import take_or_zero
 from musasim.ops.kernels.matrix.walk import (
     By,
     access,
@@ -29,6 +30,7 @@ PLACES = 16
 LONGEST_RUN = 4
 # With fewer channels the transforms cost more than they save.
 FEWEST_CHANNELS = 32
+MANY_CHANNELS, MANY_ROWS = 128, 1024
 
 # The matrices of Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks".
 _IMAGES = np.array([[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]], FLOAT32) / 2
@@ -48,6 +50,11 @@ def suits_winograd(product: Product) -> bool:
         and min(product.a.shape[-1], product.columns) >= FEWEST_CHANNELS
         and product.a.size > 0
     )
+
+
+def likely_to_gain(product: Product) -> bool:
+    """On the ordinary arithmetic units. On the matrix units it seldom does."""
+    return min(product.a.shape[-1], product.columns) >= MANY_CHANNELS and product.rows >= MANY_ROWS
 
 
 def winograd_convolution(
@@ -114,14 +121,12 @@ def _transform(
     matrix = _FILTERS if filters else _IMAGES
 
     def twin(_: object, values: Array, out: Array) -> None:
-        # A row and a column of zeros stand for all that lies outside the image.
-        edged = np.pad(widen(read(values)), [(0, 0), (0, 1), (0, 1), (0, 0)])
-        places = []
-        for extent, patch_count, pad in zip((height, width), patches, pads, strict=True):
-            at = np.arange(matrix.shape[1])[:, None] + 2 * np.arange(patch_count) - pad
-            places.append(np.where((at >= 0) & (at < extent), at, extent))
-        taken = np.stack([edged[:, y[:, None], x] for y in places[0] for x in places[1]])
-        mixed = np.kron(matrix, matrix) @ taken.reshape(len(taken), -1)
+        taken = widen(read(values))
+        for axis in (1, 0):
+            at = np.arange(matrix.shape[1])[:, None] + 2 * np.arange(patches[axis]) - pads[axis]
+            taken = take_or_zero(taken, at, 1 + axis)
+        by_place = taken.transpose(1, 3, 0, 2, 4, 5).reshape(matrix.shape[1] ** 2, -1)
+        mixed = np.kron(matrix, matrix) @ by_place
         write(out)[...] = mixed.reshape(PLACES, -1, channels)
 
     kernel = Kernel(

@@ -29,9 +29,11 @@ extern "C" __global__ void winograd_inputs(const Problem problem, const T* __res
             const Index y = top + i / SIDE, x = left + i % SIDE;
             const bool inside = y >= 0 && y < problem.height && x >= 0 && x < problem.width;
             const Index row = inside ? (image * problem.height + y) * problem.width + x : 0;
-            const auto run = load_run_if<RUN, ACCESS>(inside, source, row_offset(problem.source, row),
-                                                      channel, column_stride(problem.source));
-            UNROLL for (int lane = 0; lane < RUN; ++lane) values[lane][i / SIDE][i % SIDE] = widen(run.at[lane]);
+            const auto run =
+                load_run_if<RUN, ACCESS>(inside, source, row_offset(problem.source, row), channel,
+                                         column_stride(problem.source));
+            UNROLL for (int lane = 0; lane < RUN; ++lane) values[lane][i / SIDE][i % SIDE] =
+                widen(run.at[lane]);
         }
         UNROLL for (auto& v : values) {
             UNROLL for (int y = 0; y < 4; ++y) transform(v[y][0], v[y][1], v[y][2], v[y][3]);
@@ -39,8 +41,10 @@ extern "C" __global__ void winograd_inputs(const Problem problem, const T* __res
         }
         UNROLL for (int i = 0; i < 16; ++i) {
             Pack<T, RUN> run;
-            UNROLL for (int lane = 0; lane < RUN; ++lane) run.at[lane] = convert<T>(values[lane][i / 4][i % 4]);
-            store_run<ACCESS>(transformed + i * problem.plane, problem.transformed, patch, channel, run);
+            UNROLL for (int lane = 0; lane < RUN; ++lane) run.at[lane] =
+                convert<T>(values[lane][i / 4][i % 4]);
+            store_run<ACCESS>(transformed + i * problem.plane, problem.transformed, patch, channel,
+                              run);
         }
     }
 }

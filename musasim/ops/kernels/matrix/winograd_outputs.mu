@@ -2,7 +2,9 @@
 #include "matrix/epilogue.h"
 
 // Along one axis; the factor undoes the halving of the image.
-DEVICE f32 output(int which, f32 a, f32 b, f32 c, f32 d) { return 2 * (which ? b - c - d : a + b + c); }
+DEVICE f32 output(int which, f32 a, f32 b, f32 c, f32 d) {
+    return 2 * (which ? b - c - d : a + b + c);
+}
 
 extern "C" __global__ void winograd_outputs(const Problem problem, const f32* __restrict__ sums,
                                             EPILOGUE_PARAMETERS) {
@@ -17,7 +19,8 @@ extern "C" __global__ void winograd_outputs(const Problem problem, const f32* __
 
         Pack<f32, RUN> places[16];
         UNROLL for (int i = 0; i < 16; ++i) {
-            places[i] = load_run<RUN, OUT_ACCESS>(sums + i * problem.plane, problem.sums, patch, channel);
+            places[i] =
+                load_run<RUN, OUT_ACCESS>(sums + i * problem.plane, problem.sums, patch, channel);
         }
         UNROLL for (int i = 0; i < 4; ++i) {
             const Index y = top + i / 2, x = left + i % 2;
@@ -26,7 +29,8 @@ extern "C" __global__ void winograd_outputs(const Problem problem, const f32* __
             UNROLL for (int lane = 0; lane < RUN; ++lane) {
                 auto line = [&](int j) {
                     const auto* from = places + 4 * j;
-                    return output(i % 2, from[0].at[lane], from[1].at[lane], from[2].at[lane], from[3].at[lane]);
+                    return output(i % 2, from[0].at[lane], from[1].at[lane], from[2].at[lane],
+                                  from[3].at[lane]);
                 };
                 total.at[lane] = output(i / 2, line(0), line(1), line(2), line(3));
             }

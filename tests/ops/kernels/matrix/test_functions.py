@@ -1,4 +1,4 @@
-"""Products and convolutions on the simulator, against definitions that share no code with them."""
+"""Products and convolutions, against definitions that share no code with them."""
 
 import itertools
 
@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import musasim
-from musasim.ops.context import EagerContext
 from musasim.ops.dtypes import BFLOAT16
 from musasim.ops.kernels import matrix
 from musasim.ops.kernels.expr import apply, operand
@@ -24,9 +23,8 @@ seeds = st.integers(0, 2**32 - 1)
 
 
 @pytest.fixture(scope="module")
-def ctx():
-    with musasim.open(sim="s5000") as rank, EagerContext(rank.devices[0]) as context:
-        yield context
+def ctx(gpu_context):
+    return gpu_context
 
 
 def whole_numbers(rng, shape, dtype):
@@ -133,6 +131,38 @@ def test_every_candidate_gives_the_convolution(ctx, seed, dtype, transposed):
     product = convolution_as_product(*views, window, int(groups), *zeros, epilogue)
     for answer in every_answer(ctx, product, out):
         np.testing.assert_array_equal(answer, wanted)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@given(seed=seeds)
+@settings(max_examples=8)
+def test_winograd_gives_the_convolution(ctx, dtype, seed):
+    rng = np.random.default_rng(seed)
+    x = whole_numbers(rng, (2, 32, *rng.integers(1, 7, 2)), dtype)
+    w, shape = whole_numbers(rng, (33, 32, 3, 3), dtype), (2, 33, *rng.integers(1, 7, 2))
+    window = Window((1, 1), (1, 1), tuple(map(int, rng.integers(-1, 3, 2))), transposed=False)
+    out = shuffled(ctx, rng, np.zeros(shape, dtype))
+    product = convolution_as_product(out, shuffled(ctx, rng, x), shuffled(ctx, rng, w), window)
+    (winograd,) = (found for found in candidates(ctx, product) if found.name == "winograd")
+    winograd.queue(ctx, product)
+    np.testing.assert_array_equal(read(out), defined_convolution(x, w, shape, window, 1))
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_vast_padding_takes_no_memory(ctx, groups):
+    far = 2**30
+    x, w = np.full((1, 2, 1, 1), 3, "f4"), np.ones((2, 2 // groups, 3, 3), "f4")
+    out = ctx.empty((1, 2, 3, 3), np.float32)
+    window = {"strides": [far] * 2, "dilations": [far] * 2, "starts": [far] * 2}
+    matrix.convolution(ctx, out, ctx.constant(x), ctx.constant(w), groups=groups, **window)
+    np.testing.assert_array_equal(out.numpy()[0, 1], np.outer([1, 1, 0], [1, 1, 0]) * 6 / groups)
+
+
+def test_more_batches_than_a_grid_has_rows(ctx):
+    a = ctx.constant(np.arange(70_000, dtype="f4").reshape(-1, 1, 1))
+    out = ctx.empty(a.shape, a.dtype)
+    matrix.matmul(ctx, out, a, a)
+    np.testing.assert_array_equal(out.numpy(), a.numpy() ** 2)
 
 
 def test_float16_is_summed_in_float32(ctx):
