@@ -104,7 +104,7 @@ def convolutions(ctx: EagerContext, dtype: DType, channels: int, side: int) -> l
     first = [0, 3, 1, 2]
     views = (view.permute(first) for view in (View.of(ctx.empty(x.shape, dtype)), x, w))
     product = convolution_as_product(*views, Window((1, 1), (1, 1), (1, 1), transposed=False))
-    ours = {"direct": fastest(ctx, product, "units", "plain")}
+    ours = {"direct": fastest(ctx, product, "units", "plain", "split")}
     ours["winograd"] = fastest(ctx, product, "winograd")
     image, filters = image.permute(first), filters.permute(first)
     expected = torch.conv2d(image.double(), filters.double(), padding=1).permute(0, 2, 3, 1)

@@ -8,6 +8,7 @@ from musasim.ops.context import Context
 from musasim.ops.kernels.matrix.depthwise import depthwise_convolution, is_depthwise, patches
 from musasim.ops.kernels.matrix.library import library_product, suits_library
 from musasim.ops.kernels.matrix.product import Product
+from musasim.ops.kernels.matrix.splitting import VERY_DEEP, depth_parts, split_product
 from musasim.ops.kernels.matrix.tiled import tiled_product
 from musasim.ops.kernels.matrix.tilings import Tiling, plain_tilings, unit_tilings
 from musasim.ops.kernels.matrix.winograd import likely_to_gain, suits_winograd, winograd_convolution
@@ -31,6 +32,9 @@ def candidates(ctx: Context, product: Product) -> list[Candidate[Product]]:
     units = unit_tilings(ctx.properties, product)[:UNIT_TILINGS_TRIED]
     plain = plain_tilings(ctx.properties, product)[: 1 if units else PLAIN_TILINGS_TRIED]
     found = [tiled(tiling) for tiling in (*units, *plain)]
+    if parts := depth_parts(ctx.properties, product):
+        parted = Candidate(f"split {parts}", partial(split_product, parts=parts, multiply=multiply))
+        found.insert(0 if product.depth >= VERY_DEEP else len(found), parted)
     if suits_winograd(product):
         winograd = Candidate("winograd", partial(winograd_convolution, multiply=multiply))
         found.insert(0 if not units and likely_to_gain(product) else len(found), winograd)

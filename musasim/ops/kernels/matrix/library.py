@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
-
-import numpy as np
 
 from musasim.interface.blas import Blas, BlasKernel, Gemm, Matrices
 from musasim.interface.kernel import Cost, In, Out, Scratch
@@ -16,7 +13,7 @@ from musasim.ops.kernels.layout import View, merge_axes
 from musasim.ops.kernels.matrix.epilogue import Finish
 from musasim.ops.kernels.matrix.product import Product
 from musasim.ops.kernels.matrix.twins import product_twin
-from musasim.ops.kernels.matrix.walk import bytes_of, reader
+from musasim.ops.kernels.matrix.walk import bytes_of, in_order_of, memory_order, reader
 from musasim.ops.kernels.pointwise import MOST_INPUTS, elementwise
 from musasim.ops.tensor import Storage, Tensor
 
@@ -52,7 +49,7 @@ def library_product(ctx: Context, product: Product, blas: Blas) -> None:
     workspace = ctx.empty((blas.workspace,), UINT8)
     ctx.launch(kernel, a.tensor, b.tensor, out.tensor, workspace, grid=1, block=1)
     if bare.out is not product.out:
-        order = _memory_order(product.out)
+        order = memory_order(product.out)
         inputs = [view.permute(order) for view in (bare.out, *product.finish.operands)]
         elementwise(ctx, product.out.permute(order), product.finish.on_sums(out.dtype), inputs)
 
@@ -64,18 +61,12 @@ def _bare(ctx: Context | None, product: Product) -> Product:
     if expr == cast(operand(0, stored), out.dtype) and out.dtype in (product.a.dtype, product.sums):
         return replace(product, finish=Finish(expr, ()))
     dtype = stored if stored == product.a.dtype else product.sums
-    order = _memory_order(out)
-    shape = [out.shape[axis] for axis in order]
     if ctx is None:
-        scratch = Tensor(shape, dtype, Storage(math.prod(shape) * dtype.itemsize))
+        scratch = Tensor(out.shape, dtype, Storage(out.size * dtype.itemsize))
     else:
-        scratch = ctx.empty(shape, dtype)
-    view = View.of(scratch).permute(np.argsort(order).tolist())
+        scratch = ctx.empty(out.shape, dtype)
+    view = in_order_of(out, scratch)
     return replace(product, out=view, finish=Finish.of(None, out.shape, product.sums, dtype))
-
-
-def _memory_order(view: View) -> list[int]:
-    return sorted(range(len(view.shape)), key=lambda axis: -view.strides[axis])
 
 
 def _gemm(product: Product) -> Gemm | None:

@@ -12,6 +12,7 @@ import numpy as np
 from musasim.ops.dtypes import Array, DType
 from musasim.ops.kernels.layout import View, divisor, merge_axes, strided
 from musasim.ops.kernels.source import DIVISOR, struct
+from musasim.ops.tensor import Tensor
 
 Access: TypeAlias = Literal["REPEATED", "PACKED", "STRIDED"]
 Reader: TypeAlias = Callable[[Array | None], Array]
@@ -88,6 +89,18 @@ def with_axis(view: View, axis: int) -> View:
     """With a new axis of extent 1 before `axis`."""
     shape = (*view.shape[:axis], 1, *view.shape[axis:])
     return View(view.tensor, shape, (*view.strides[:axis], 0, *view.strides[axis:]), view.offset)
+
+
+def memory_order(view: View) -> list[int]:
+    """Its axes, from the outermost in memory to the innermost."""
+    return sorted(range(len(view.shape)), key=lambda axis: -view.strides[axis])
+
+
+def in_order_of(like: View, tensor: Tensor) -> View:
+    """A dense tensor with `like`'s shape, and its axes in the same order in memory."""
+    order = memory_order(like)
+    ordered = tensor.reshape([like.shape[axis] for axis in order])
+    return View.of(ordered).permute(np.argsort(order).tolist())
 
 
 def compacted(view: View) -> View:

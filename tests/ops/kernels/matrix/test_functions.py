@@ -148,6 +148,29 @@ def test_winograd_gives_the_convolution(ctx, dtype, seed):
     np.testing.assert_array_equal(read(out), defined_convolution(x, w, shape, window, 1))
 
 
+@given(seeds, st.sampled_from([np.float16, np.float32, np.int32]), st.booleans())
+@settings(max_examples=12)
+def test_a_split_depth_gives_the_same_sums(ctx, seed, dtype, windowed):
+    rng = np.random.default_rng(seed)
+    shapes = (
+        [(2, 512, 4), (3, 512, 2), (2, 3, 4)] if windowed else [(2, 3, 1024), (1024, 4), (2, 3, 4)]
+    )
+    a, b, residual = (whole_numbers(rng, shape, dtype) for shape in shapes)
+    out, *factors = (shuffled(ctx, rng, values) for values in (residual * 0, a, b))
+    epilogue = matrix.Epilogue(
+        operand(1, dtype) - operand(0, dtype), [shuffled(ctx, rng, residual)]
+    )
+    if windowed:
+        window = Window((1,), (1,), (1,), transposed=False)
+        product = convolution_as_product(out, *factors, window, epilogue=epilogue)
+        wanted = defined_convolution(a.astype(float), b, out.shape, window, 1)
+    else:
+        product, wanted = as_product(out, *factors, epilogue=epilogue), a.astype(float) @ b
+    (parted,) = (found for found in candidates(ctx, product) if found.name == "split 8")
+    parted.queue(ctx, product)
+    np.testing.assert_array_equal(read(out), residual - wanted)
+
+
 @pytest.mark.parametrize("groups", [1, 2])
 def test_vast_padding_takes_no_memory(ctx, groups):
     far = 2**30

@@ -1,0 +1,37 @@
+"""The matrix kernels' source under emulation, beyond the self-test's own run of their cases."""
+
+import json
+
+import pytest
+
+from tests.ops.test_selftest import emulated
+
+# One case of each kernel. Every index is 64-bit, and a grid that may loop is one block.
+AS_IF_HUGE = """
+import sys
+from musasim.cli.main import main
+from musasim.ops.kernels import layout
+layout.LARGEST_SHORT_INDEX = 0
+sys.exit(main(["selftest", "--json", *sys.argv[1:]]))
+"""
+CASES = [
+    "convolution 1-D, transposed",
+    "convolution of bytes, on units",
+    "matmul bfloat16, unaligned",
+    "depthwise 3-D, multiplied",
+    "winograd float32",
+    "attention float16, on units",
+]
+
+
+@pytest.mark.slow
+def test_long_indices():
+    assert json.loads(emulated(32, "-c", AS_IF_HUGE, *CASES))["passed"] == len(CASES)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("warp_size", [32, 128])
+def test_planned_models_agree_with_onnxruntime(warp_size):
+    chosen = "hardware and ((two_launches and pytorch) or (recoded and None-uint8))"
+    tests = "tests/ops/passes/test_attention_and_layout.py"
+    assert "2 passed" in emulated(warp_size, "-m", "pytest", "-q", tests, "-k", chosen)
