@@ -39,6 +39,7 @@ class StepTime:
     operations: float
     bound: str | None
     """What limits the step, where the device has a model of itself."""
+    costs: tuple[Cost, ...] = ()
 
 
 class Weights(Resource):
@@ -213,6 +214,7 @@ class Plan(Resource):
             bytes=sum(cost.bytes for cost in costs),
             operations=sum(cost.operations for cost in costs),
             bound=bound,
+            costs=tuple(costs),
         )
 
     def _measure(self, queue: list[Callable[[], None]]) -> float:
