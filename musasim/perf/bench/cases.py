@@ -1,0 +1,75 @@
+"""What `musasim bench` measures. A case names its work in the columns of a measurement row."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
+
+KINDS = ("launch", "copy", "p2p", "elementwise", "reduce", "gemm", "conv", "attention")
+HOST_COPIES = ("h2d_pinned", "d2h_pinned", "h2d_pageable", "d2h_pageable")
+
+
+class Case(NamedTuple):
+    kind: str
+    op: str
+    shape: tuple[int, ...] = ()
+    """For a copy, its bytes. `workloads` says what the extents of an operator's mean."""
+    dtype: str | None = None
+
+
+def all_cases() -> Iterator[Case]:
+    """Powers of two and their neighbours: a spread of sizes that belongs to no one model."""
+    yield from (Case("launch", op) for op in ("kernel_launch", "graph_launch"))
+    for op, nbytes in product((*HOST_COPIES, "d2d"), (1 << 12, 1 << 20, 1 << 27)):
+        yield Case("copy", op, (nbytes,))
+    yield Case("copy", "h2d_d2h_pinned", (1 << 27,))
+    yield from (Case("p2p", "peer_copy", (1 << power,)) for power in (12, 20, 27))
+    yield from _memory_bound()
+    yield from _products()
+    yield from _convolutions()
+    for batch, length, width in (
+        (1, 64, 64),
+        (2, 256, 32),
+        (4, 96, 64),
+        (16, 96, 32),
+        (16, 256, 64),
+    ):
+        yield Case("attention", "attention", (batch, 16, length, width), "fp16")
+    yield Case("attention", "attention", (64, 8, 192, 32), "fp16")
+
+
+def _memory_bound() -> Iterator[Case]:
+    for power in (10, 16, 19, 21, 22, 23, 24, 25, 27):
+        yield Case("elementwise", "relu", (1 << power,), "fp16")
+    yield from (Case("elementwise", "add", (1 << power,), "fp32") for power in (14, 20, 25))
+    for rows, columns in ((64, 512), (2048, 256), (8192, 512), (16384, 4096)):
+        for op in ("softmax", "layer_norm", "transpose", "gather"):
+            yield Case("elementwise", op, (rows, columns), "fp16")
+        yield Case("reduce", "reduce_sum", (rows, columns), "fp16")
+    for batch in (1, 16):
+        yield Case("reduce", "max_pool", (batch, 48, 128), "fp16")
+        yield Case("reduce", "global_average_pool", (batch, 1024, 8), "fp16")
+
+
+def _products() -> Iterator[Case]:
+    for rows in (2, 64, 512, 2048, 8192):
+        for columns, depth in ((256, 256), (1024, 256), (256, 1024), (2048, 512), (768, 3072)):
+            yield Case("gemm", "linear_bias", (rows, columns, depth), "fp16")
+    for rows in (256, 8192):
+        yield Case("gemm", "linear_gelu", (rows, 2048, 512), "fp16")
+    for size in (256, 1024, 2048):
+        yield Case("gemm", "linear_bias", (size, size, size), "fp32")
+
+
+def _convolutions() -> Iterator[Case]:
+    for batch in (1, 4, 24):
+        for side, channels in ((64, 48), (32, 192), (16, 384), (8, 768)):
+            yield Case("conv", "conv", (batch, channels, side, channels, 3, 1), "fp16")
+            yield Case("conv", "conv", (batch, channels, side, 3 * channels, 1, 1), "fp16")
+            yield Case("conv", "conv", (batch, 3 * channels, side, channels, 1, 1), "fp16")
+            yield Case("conv", "depthwise", (batch, 2 * channels, side, 3, 1), "fp16")
+        yield Case("conv", "conv", (batch, 3, 256, 48, 5, 2), "fp16")
+        yield Case("conv", "conv", (batch, 16, 128, 48, 1, 1), "fp16")
+        yield Case("conv", "conv", (batch, 192, 32, 192, 3, 2), "fp16")
+        yield Case("conv", "depthwise", (batch, 64, 128, 3, 2), "fp16")

@@ -1,0 +1,152 @@
+"""An operator's case as a tiny model, so that it runs as it would inside a large one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from musasim import ops
+from musasim.interface.rank import Rank
+from musasim.ops.graph import Graph, Input, Node
+from musasim.ops.plan import StepTime
+from musasim.ops.values import Value, weight
+from musasim.perf.bench.cases import Case
+
+DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
+_MEASURED = "measured"
+_FEW_CHANNELS = 8
+_DISTINCT_VALUES = 65521
+
+
+class Workload(NamedTuple):
+    inputs: list[tuple[int, ...]]
+    function: Callable[..., Any]
+    image_channels: tuple[int, int] | None = None
+    """In and out. Convolutions on both sides then give it the layout that it has in a model."""
+
+
+class Workloads:
+    """One method for each operator. Its arguments are the extents of the case's shape."""
+
+    def __init__(self, dtype: str) -> None:
+        self._dtype = np.dtype(ops.dtypes.BFLOAT16 if dtype == "bf16" else DTYPES[dtype])
+
+    def relu(self, count: int) -> Workload:
+        return Workload([(count,)], ops.relu)
+
+    def add(self, count: int) -> Workload:
+        return Workload([(count,), (count,)], ops.add)
+
+    def softmax(self, rows: int, columns: int) -> Workload:
+        return Workload([(rows, columns)], ops.softmax)
+
+    def layer_norm(self, rows: int, columns: int) -> Workload:
+        scale, bias = self._weight(columns), self._weight(columns)
+        return Workload([(rows, columns)], lambda x: ops.layer_norm(x, scale, bias))
+
+    def transpose(self, rows: int, columns: int) -> Workload:
+        return Workload([(rows, columns)], ops.transpose)
+
+    def gather(self, rows: int, columns: int) -> Workload:
+        order = np.random.default_rng(0).permutation(rows)
+        return Workload([(rows, columns)], lambda x: ops.gather(x, order))
+
+    def reduce_sum(self, rows: int, columns: int) -> Workload:
+        return Workload([(rows, columns)], lambda x: ops.reduce_sum(x, [1]))
+
+    def max_pool(self, batch: int, channels: int, side: int) -> Workload:
+        def pool(x: Value) -> Any:
+            return ops.max_pool(x, (3, 3), strides=2, pads=1)
+
+        return Workload([(batch, channels, side, side)], pool, (channels, channels))
+
+    def global_average_pool(self, batch: int, channels: int, side: int) -> Workload:
+        shape = batch, channels, side, side
+        return Workload([shape], ops.global_average_pool, (channels, channels))
+
+    def linear_bias(self, rows: int, columns: int, depth: int) -> Workload:
+        matrix, bias = self._weight(depth, columns), self._weight(columns)
+        return Workload([(rows, depth)], lambda x: ops.add(ops.matmul(x, matrix), bias))
+
+    def linear_gelu(self, rows: int, columns: int, depth: int) -> Workload:
+        linear = self.linear_bias(rows, columns, depth)
+        return Workload(linear.inputs, lambda x: ops.gelu(linear.function(x)))
+
+    def conv(
+        self, batch: int, channels: int, side: int, outputs: int, window: int, stride: int
+    ) -> Workload:
+        layer = self._convolution(channels, outputs, window, stride)
+        return Workload([(batch, channels, side, side)], layer, (channels, outputs))
+
+    def depthwise(self, batch: int, channels: int, side: int, window: int, stride: int) -> Workload:
+        layer = self._convolution(channels, channels, window, stride, groups=channels)
+        return Workload([(batch, channels, side, side)], layer, (channels, channels))
+
+    def attention(self, batch: int, heads: int, length: int, width: int) -> Workload:
+        scale = np.array(width**-0.5, self._dtype)
+
+        def attend(q: Value, k: Value, v: Value, mask: Value) -> Any:
+            scores = ops.mul(ops.matmul(q, ops.transpose(k, (0, 1, 3, 2))), scale)
+            return ops.matmul(ops.softmax(ops.add(scores, mask)), v)
+
+        return Workload([*[(batch, heads, length, width)] * 3, (batch, 1, 1, length)], attend)
+
+    def _graph(self, workload: Workload) -> Graph:
+        shapes, names = list(workload.inputs), [f"x{n}" for n in range(len(workload.inputs))]
+        reads, nodes, output = names, [], _MEASURED
+        if workload.image_channels:
+            channels, outputs = workload.image_channels
+            if channels > _FEW_CHANNELS:
+                shapes[0] = (shapes[0][0], _FEW_CHANNELS, *shapes[0][2:])
+                before = self._convolution(_FEW_CHANNELS, channels, 1, 1)
+                nodes.append(Node("before", "before", before, names, reads := ["before"]))
+            after = self._convolution(outputs, _FEW_CHANNELS, 1, 1)
+            nodes.append(Node("after", "after", after, [_MEASURED], [output := "after"]))
+        nodes.append(Node(_MEASURED, _MEASURED, workload.function, reads, [_MEASURED]))
+        inputs = [Input(*entry) for entry in zip(names, [self._dtype] * 4, shapes, strict=False)]
+        return Graph(inputs, [output], nodes, {})
+
+    def _convolution(
+        self, channels: int, outputs: int, window: int, stride: int, groups: int = 1
+    ) -> Callable[[Value], Any]:
+        taps = self._weight(outputs, channels // groups, window, window)
+        bias = self._weight(outputs)
+        pads = window // 2
+        return lambda x: ops.relu(ops.conv(x, taps, bias, strides=stride, pads=pads, group=groups))
+
+    def _weight(self, *shape: int) -> Value:
+        return weight(shape, self._dtype, lambda: _noise(shape, self._dtype))
+
+
+def has_workload(case: Case) -> bool:
+    method = vars(Workloads).get(case.op) if not case.op.startswith("_") else None
+    return (
+        method is not None
+        and method.__code__.co_argcount == len(case.shape) + 1
+        and case.dtype in DTYPES
+    )
+
+
+def time_operator(rank: Rank, case: Case, repeats: int) -> list[StepTime]:
+    """The steps that the operator becomes, each timed inside a captured graph."""
+    workloads = Workloads(case.dtype or "fp32")
+    graph = workloads._graph(getattr(workloads, case.op)(*case.shape))
+    make = np.empty if rank.timing_only else _noise
+    inputs = {
+        entry.name: make(tuple(map(int, entry.shape or ())), entry.dtype)
+        for entry in graph.required_inputs
+    }
+    with ops.Model(rank, graph) as model:
+        plan = model.plan(inputs)
+        plan.launch()
+        steps = plan.profile(repeats)
+    return [step for step in steps if _MEASURED in step.kinds]
+
+
+def _noise(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Zeros would run faster than real data. A repeating pattern is enough, and quick to make."""
+    pattern = np.random.default_rng(0).normal(0, 0.05, _DISTINCT_VALUES).astype(dtype)
+    return np.resize(pattern, shape)
