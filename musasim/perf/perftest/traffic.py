@@ -106,7 +106,7 @@ class Traffic:
             if self._settings.transport != "RC":
                 cause += f"; {self._settings.transport} also loses messages and never resends them"
             raise PerftestError(
-                f"the run of {shape.size} bytes timed out: {error}. {cause}. If it is only slow, "
+                f"the run of {shape.size} bytes timed out ({error}). {cause}. If it is only slow, "
                 "raise --timeout"
             ) from error
 

@@ -75,8 +75,12 @@ def wait_until(condition):
         time.sleep(0.05)
 
 
+def packets_received():
+    return int(Path("/sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_pkts").read_text())
+
+
 def run_pair(case, folder):
-    """`signal` is an end, a signal's name, and the seconds into the run at which it is sent."""
+    """`signal` is an end, and the name of a signal that it gets once the traffic flows."""
     began = time.monotonic()
     ends = {"server": End(case["server"], folder / "server")}
     # Our client tries again until a server listens; upstream's does not.
@@ -85,9 +89,13 @@ def run_pair(case, folder):
     ends["client"] = End(case["client"], folder / "client")
     awaited = dict(ends)
     if "signal" in case:
-        victim, name, delay = case["signal"]
+        victim, name = case["signal"]
         wait_until(lambda: ends["client"].said("#bytes"))
-        time.sleep(delay)
+        wait_until(lambda: ends["server"].said(" remote address"))
+        # The pause lets the server take its first look at the QP before the last packet.
+        time.sleep(1)
+        enough = packets_received() + 500
+        wait_until(lambda: packets_received() > enough or ends["client"].ended())
         if not ends[victim].ended():
             os.kill(ends[victim].pid, signal.Signals[name])
         if name == "SIGSTOP":
@@ -100,6 +108,7 @@ def run_pair(case, folder):
 def run_all(cases_file, outcomes_file):
     for module in (*PRELOADED, "real.rank", "real.verbs.nic", "real.verbs.cm"):
         import_module(f"musasim.{module}")
+    import_module("musasim.real.native.library").native()
     outcomes = {}
     for name, case in json.loads(Path(cases_file).read_text()).items():
         with tempfile.TemporaryDirectory() as folder:
