@@ -20,7 +20,10 @@ from musasim.perf.measurements import (
     PerftestRow,
     Reading,
     Row,
+    independent,
+    published,
     read,
+    select,
 )
 from musasim.perf.measurements.records import TOOLS, link_rate, operation_name
 from musasim.perf.spreadsheet import to_csv
@@ -40,8 +43,8 @@ _OPTION_FOR = {
 }
 
 
-def add_fact_options(parser: argparse.ArgumentParser) -> None:
-    """For every command that reads measurements."""
+def add_fact_options(parser: argparse.ArgumentParser, *, selecting: bool = False) -> None:
+    """For every command that reads measurements. If `selecting`, --dataset also picks rows."""
     group = parser.add_argument_group("what the files omit (never replaces what they state)")
     add = group.add_argument
     add("--link-rate", dest="link_gbps", type=_rate, metavar="GBPS", help="a port's, as in 400")
@@ -55,7 +58,11 @@ def add_fact_options(parser: argparse.ArgumentParser) -> None:
     add("--nodes", type=_count, metavar="N")
     add("--gpus-per-node", type=_count, metavar="N")
     add("--nics-per-node", type=_count, metavar="N")
-    add("--dataset", metavar="NAME", help="by default, each file's name")
+    if selecting:
+        meaning = "only this dataset of the files; with no file, of the published figures"
+        parser.add_argument("--dataset", metavar="NAME", help=meaning)
+    else:
+        add("--dataset", metavar="NAME", help="by default, each file's name")
 
 
 def read_measurements(paths: Sequence[str], arguments: argparse.Namespace) -> Reading:
@@ -72,13 +79,24 @@ def read_measurements(paths: Sequence[str], arguments: argparse.Namespace) -> Re
     return reading
 
 
+def chosen_rows(arguments: argparse.Namespace) -> list[Row]:
+    """One figure of each result in the files, or else in the published dataset."""
+    rows = read_measurements(arguments.files, arguments).rows if arguments.files else published()
+    if not rows:
+        raise UsageError("no result could be used")
+    return independent(select(rows, arguments.dataset))
+
+
+def refuse_to_overwrite(inputs: Sequence[str], output: str | None, option: str) -> None:
+    if output and Path(output).resolve() in {Path(name).resolve() for name in inputs}:
+        raise UsageError(f"{output} is one of the inputs; give {option} another name")
+
+
 def main(argv: list[str]) -> int:
     arguments = _parser().parse_intermixed_args(argv)
     if arguments.json and arguments.csv:
         raise UsageError("--json and --csv both print the rows; give one, or save CSV with -o FILE")
-    inputs = {Path(name).resolve() for name in arguments.files}
-    if arguments.output and Path(arguments.output).resolve() in inputs:
-        raise UsageError(f"{arguments.output} is one of the inputs; give -o another name")
+    refuse_to_overwrite(arguments.files, arguments.output, "-o")
     reading = read_measurements(arguments.files, arguments)
     rows = reading.rows
     if not rows:

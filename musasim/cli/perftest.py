@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
 
 from musasim import __version__
 from musasim.perf.perftest.errors import PerftestError, Refusal
@@ -13,7 +14,10 @@ from musasim.perf.perftest.parsing import parse_command
 from musasim.perf.perftest.settings import Settings
 
 if TYPE_CHECKING:
+    from musasim.hardware.profile import Profile
     from musasim.launch import Options
+    from musasim.perf.calibration.rdma.live import Judge
+    from musasim.perf.perftest.printer import Annotate
 
 UPSTREAM_VERSION = "6.29"
 
@@ -43,6 +47,7 @@ def main(tool: str, argv: list[str]) -> int:
 
 def _run(settings: Settings, given: dict[str, Any]) -> None:
     from musasim.cli.common import BACKEND_LABELS, parse_overrides
+    from musasim.perf.perftest import notes
     from musasim.perf.perftest.api import play_both_ends, simulated_options
     from musasim.perf.perftest.printer import Printer, check_limits
     from musasim.perf.perftest.session import Session
@@ -56,10 +61,15 @@ def _run(settings: Settings, given: dict[str, Any]) -> None:
     if "timing_only" in given:
         options["timing_only"] = True
     simulation = simulated_options(options)
+    annotate: Annotate = notes.about
     if simulation is not None:
         settings = replace(settings, server=settings.server or "simulated")
+        annotate = partial(notes.about_simulated, cast("Profile", simulation["sim"]))
+    judge = _judge(settings, annotate, given["expect"]) if "expect" in given else None
+    printer = judge or Printer(settings, annotate)
+    if simulation is not None:
         print(BACKEND_LABELS["simulated"], file=sys.stderr)
-        rows = play_both_ends(settings, Printer(settings), simulation)
+        rows = play_both_ends(settings, printer, simulation)
     else:
         from musasim.real.rank import RealRank
 
@@ -67,5 +77,14 @@ def _run(settings: Settings, given: dict[str, Any]) -> None:
         with RealRank() as rank:
             if rank.backend != "hardware":
                 print(BACKEND_LABELS[rank.backend], file=sys.stderr)
-            rows = Session(rank, settings, Printer(settings)).run()
+            rows = Session(rank, settings, printer).run()
     check_limits(settings, rows)
+    if judge and judge.shortfalls:
+        raise PerftestError(f"short of what {given['expect']} expects (--expect); see the notes")
+
+
+def _judge(settings: Settings, annotate: Annotate, profile: str) -> Judge:
+    from musasim.hardware.loading import load_profile
+    from musasim.perf.calibration.rdma.live import Judge
+
+    return Judge(settings, annotate, load_profile(profile))

@@ -22,8 +22,8 @@ _MOST_ROWS_SHOWN = 40
 def _parser() -> argparse.ArgumentParser:
     parser = common.command_parser(
         "validate",
-        "Put the model's prediction beside each measurement: those that ship with musasim "
-        "(--dataset picks one), or those in the files. A large error does not change the exit "
+        "Put the model's prediction beside each measurement: the published ones that ship with "
+        "musasim, or those in the files. A large error does not change the exit "
         "status; `musasim check` judges.",
     )
     add = parser.add_argument
@@ -31,7 +31,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--sim", metavar="PROFILE", help="by default, the built-in one of each row's hardware")
     common.add_set_option(parser)
     add("--rows", action="store_true", help="list every row, however many there are")
-    add_fact_options(parser)
+    add_fact_options(parser, selecting=True)
     return parser
 
 
@@ -45,9 +45,8 @@ def main(argv: list[str]) -> int:
     if arguments.files:
         results = _compare_files(arguments, profile)
     else:
-        datasets = [arguments.dataset] if arguments.dataset else []
         with common.progress("calibrating") as advance:
-            results = validating.compare_published(datasets, profile, advance)
+            results = validating.compare_published(arguments.dataset, profile, advance)
     summary = [
         {"dataset": dataset, "profile": basis, "fitted": fitted, **errors._asdict()}
         for (dataset, basis, fitted), errors in validating.summarise(results).items()
@@ -86,17 +85,15 @@ def _compare_files(arguments: argparse.Namespace, profile: Profile | None) -> li
     from dataclasses import replace
 
     from musasim.perf.calibration.validating import compare
-    from musasim.perf.measurements import Problem
+    from musasim.perf.measurements import Problem, select
 
     entries = read_measurements(arguments.files, arguments).entries
-    kept = [entry for entry in entries if not isinstance(entry, Problem) or entry.row]
-    rows = [row for e in kept if (row := e.row if isinstance(e, Problem) else e) is not None]
+    doubted = {id(entry.row) for entry in entries if isinstance(entry, Problem)}
+    rows = [row for e in entries if (row := e.row if isinstance(e, Problem) else e) is not None]
     if not rows:
         raise UsageError("no result could be used")
-    return [
-        replace(result, trusted=not isinstance(entry, Problem))
-        for entry, result in zip(kept, compare(rows, profile), strict=True)
-    ]
+    results = compare(select(rows, arguments.dataset), profile)
+    return [replace(result, trusted=id(result.row) not in doubted) for result in results]
 
 
 def _print_rows(results: Sequence[Comparison]) -> None:

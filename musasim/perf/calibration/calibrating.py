@@ -26,6 +26,7 @@ DEFAULT_BASE = "s5000"
 FOLDS = 3
 MOST_ROWS_FITTED = 600
 _MOST_ROWS_SEARCHED = 120
+_FEW_ROWS = 30
 _MOST_SUGGESTIONS = 4
 # In a parameter's logarithm: about a factor of 1.5.
 _UNDETERMINED = 0.4
@@ -122,16 +123,23 @@ def _fit_kind(
     knowledge = slopes.T @ slopes + np.eye(len(point)) / LOOSENESS**2
     doubts = np.sqrt(np.diag(np.linalg.inv(knowledge)))
     unknowns = zip(problem.unknowns, doubts, strict=True)
-    result.undetermined += [unknown.key for unknown, doubt in unknowns if doubt > _UNDETERMINED]
+    result.undetermined += sorted(one.key for one, doubt in unknowns if doubt > _UNDETERMINED)
     experiments = model.experiments(result.profile, rows)
     result.suggestions += _most_telling(model, result.profile, problem, knowledge, experiments)
 
     which_start = starts.index(problem.start)
+    if which_start == 0 and any(model.is_inside(result.base, row) for row in rows):
+        result.remarks.append(
+            f"The fit starts from {result.base.name}. If that was fitted to these very rows, the "
+            "cross-validated error is too low."
+        )
     for fold in range(FOLDS if len(searched) > FOLDS else 0):
         # Each fold guesses afresh: a start from the full fit would have seen the held-out rows.
         kept = [row for at, row in enumerate(searched) if at % FOLDS != fold]
         own_starts = model.starts(before, kept)
-        own, own_point = fit(model, [own_starts[min(which_start, len(own_starts) - 1)]], kept)
+        start = own_starts[min(which_start, len(own_starts) - 1)]
+        own = Problem(model, start, kept, model.unknowns(start, kept))
+        own_point = own.solve(quickly=len(kept) > _FEW_ROWS)
         own_profile = model.finish(_profile_at(own, own_point, kept), before, kept)
         result.held_out_misses += _misses(model, own_profile, searched[fold::FOLDS])
         tick()

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from math import inf
 from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
+from musasim.hardware.loading import load_profile
 from musasim.hardware.profile import Profile
 from musasim.perf.measurements.rows import Measurement
 
@@ -66,10 +68,12 @@ class Expectation(NamedTuple):
     """A profile's name, or what stands in for one."""
     split: Mapping[str, float] = {}
     """The shares of the measured time, by what they were spent on."""
-    causes: Sequence[str] = ()
-    """What would explain a shortfall, the likeliest first."""
+    causes: Callable[[], Sequence[str]] = tuple
+    """Works out what would explain a shortfall, the likeliest first."""
     remarks: Sequence[str] = ()
     """What is worth saying of a healthy figure too."""
+    ceiling: float = inf
+    """A rate that nothing could exceed."""
 
 
 class RowModel(ABC, Generic[R]):
@@ -107,7 +111,7 @@ class RowModel(ABC, Generic[R]):
         return rows, ()
 
     def starts(self, base: Profile, rows: Sequence[R]) -> Sequence[Profile]:
-        """The base with what the rows state and first guesses. The best start's fit is kept."""
+        """The base with what the rows state and first guesses, the most trusted first."""
         return [base]
 
     def finish(self, fitted: Profile, base: Profile, rows: Sequence[R]) -> Profile:
@@ -129,8 +133,6 @@ class RowModel(ABC, Generic[R]):
 
     def expect(self, profile: Profile | None, rows: Sequence[R]) -> Sequence[Expectation | None]:
         """What `check` judges by. With no profile, each row's built-in one."""
-        from musasim.hardware.loading import load_profile
-
         expectations: list[Expectation | None] = []
         for row in rows:
             which = profile or self.built_in(row)

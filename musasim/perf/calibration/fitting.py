@@ -22,10 +22,11 @@ NOISE = 0.03
 LOOSENESS = 3.0
 """How far a parameter's logarithm may stray from its start, for the price of one noisy row."""
 _STEP = 2e-3
+_FIRST_STEP = 0.3
 _LEAPS = (-2.0, -0.9, -0.35, 0.35, 0.9, 2.0)
 _MOST_STEPS = 14
 _MOST_ROUNDS = 3
-_NO_EFFECT = 1e-4
+_NO_EFFECT = 1e-3
 _TRIAL = Provenance("fitted", "")
 
 
@@ -47,10 +48,11 @@ class Problem:
         self._first = [value_of(start, unknown.key) for unknown in unknowns]
         within = [min(max(v, u.low), u.high) for v, u in zip(self._first, unknowns, strict=True)]
         self.origin: Floats = np.log(within)
+        self._known_to_matter: set[int] = set()
 
     def values(self, point: Floats) -> dict[str, float]:
         """Those that have moved. The rest keep the start's value, which may be 0 or unlimited."""
-        moved = np.flatnonzero(point != self.origin)
+        moved = np.flatnonzero(point != self.origin).tolist()
         return {self.unknowns[index].key: math.exp(point[index]) for index in moved}
 
     def misses(self, point: Floats) -> Floats:
@@ -89,14 +91,11 @@ class Problem:
 
     def _influential(self, point: Floats) -> list[int]:
         here = self.misses(point)
-        return [
-            index
-            for index in range(len(point))
-            if any(
-                self._differ(here, _with(point, index, end[index]))
-                for end in (self._low, self._high)
-            )
-        ]
+        for index in set(range(len(point))) - self._known_to_matter:
+            ends = (_with(point, index, end[index]) for end in (self._high, self._low))
+            if any(self._differ(here, end) for end in ends):
+                self._known_to_matter.add(index)
+        return sorted(self._known_to_matter)
 
     def _differ(self, misses: Floats, point: Floats) -> bool:
         return bool(np.abs(self.misses(point) - misses).max() > _NO_EFFECT)
@@ -107,16 +106,22 @@ class Problem:
         if not free:
             return point
         pull = np.eye(len(point))[:, free] / LOOSENESS
+        # The solver's first step is as long as its first point, so move that near zero.
+        shift = point[free] - _FIRST_STEP
+
+        def at(part: Floats) -> Floats:
+            return _with(point, free, part + shift)
+
         result = least_squares(
-            lambda part: self._residuals(_with(point, free, part)),
-            point[free],
-            lambda part: np.vstack([self.slopes(_with(point, free, part), free) / NOISE, pull]),
-            bounds=(self._low[free], self._high[free]),
+            lambda part: self._residuals(at(part)),
+            point[free] - shift,
+            lambda part: np.vstack([self.slopes(at(part), free) / NOISE, pull]),
+            bounds=(self._low[free] - shift - 1e-9, self._high[free] - shift + 1e-9),
             loss=_cauchy_by_reweighting,
             max_nfev=_MOST_STEPS,
             ftol=2e-3,
         )
-        return _with(point, free, result.x)
+        return np.clip(at(result.x), self._low, self._high)
 
     def _leap(self, point: Floats, free: list[int]) -> Floats:
         """The same object if no leap is worth making."""
@@ -144,7 +149,7 @@ def fit(
     rows: Sequence[Measurement],
     tick: Callable[[], object] = lambda: None,
 ) -> tuple[Problem, Floats]:
-    """Descend from each start, and search on from the best."""
+    """Descend from each start, and search on from the first that does about as well as any."""
     problems = [Problem(model, start, rows, model.unknowns(start, rows)) for start in starts]
     problem, point = problems[0], problems[0].origin
     if len(problems) > 1:
@@ -152,7 +157,9 @@ def fit(
         for each in problems:
             outcomes.append((each, each.solve(quickly=True)))
             tick()
-        problem, point = min(outcomes, key=lambda outcome: outcome[0].cost(outcome[1]))
+        costs = [each.cost(reached) for each, reached in outcomes]
+        good_enough = 1.1 * min(costs) + 1
+        problem, point = next(o for o, c in zip(outcomes, costs, strict=True) if c <= good_enough)
     return problem, problem.solve(point)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -17,9 +16,12 @@ _MODULES: dict[type[Measurement], str] = {
 }
 
 
-@cache
 def model_of(kind: type[Measurement]) -> RowModel[Any] | None:
     return import_module(_MODULES[kind]).MODEL if kind in _MODULES else None
+
+
+def all_models() -> list[RowModel[Any]]:
+    return [model for kind in _MODULES if (model := model_of(kind))]
 
 
 def by_model(rows: Sequence[Measurement]) -> Iterator[tuple[RowModel[Any], list[int]]]:

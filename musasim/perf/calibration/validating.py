@@ -10,12 +10,11 @@ from typing import Any
 
 from musasim.hardware.loading import load_profile
 from musasim.hardware.profile import Profile
-from musasim.interface.errors import UsageError, suggestion
 from musasim.perf.calibration.calibrating import Progress, calibrate
 from musasim.perf.calibration.contract import Prediction, RowModel, Trial
 from musasim.perf.calibration.errors import Errors
 from musasim.perf.calibration.models import by_model
-from musasim.perf.measurements import published
+from musasim.perf.measurements import published, select
 from musasim.perf.measurements.rows import Measurement
 
 # Up to so many published rows are predicted the long way, by running the benchmarks.
@@ -78,22 +77,13 @@ def compare(
     return results
 
 
-def select(rows: Sequence[Measurement], datasets: Sequence[str]) -> list[Measurement]:
-    """With no names, all."""
-    known = {row.dataset for row in rows if row.dataset}
-    for name in datasets:
-        if name not in known:
-            raise UsageError(f"no dataset is called {name!r}. {suggestion(name, sorted(known))}")
-    return [row for row in rows if not datasets or row.dataset in datasets]
-
-
 def compare_published(
-    datasets: Sequence[str] = (),
+    dataset: str | None = None,
     profile: Profile | None = None,
     progress: Progress = lambda done, total: None,
 ) -> list[Comparison]:
     """The shipped rows against a profile; or else against their built-in ones, then the trials."""
-    rows = select(published(), datasets)
+    rows = select(published(), dataset)
     results = compare(rows, profile, by_running=len(rows) <= _MOST_RUNS)
     if profile:
         return results

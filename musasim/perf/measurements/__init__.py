@@ -11,6 +11,7 @@ from musasim.perf.measurements.rows import (
     Reading,
     Row,
     independent,
+    select,
 )
 
 __all__ = [
@@ -25,4 +26,5 @@ __all__ = [
     "published",
     "read",
     "read_text",
+    "select",
 ]

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import ClassVar, TypeVar
+
+from musasim.interface.errors import UsageError, suggestion
 
 # Each unit's quantity, and its size in bytes/s, seconds, messages/s or operations/s.
 UNITS = {
@@ -264,6 +266,14 @@ def independent(rows: Iterable[Row]) -> list[Row]:
         is_small = (first.bytes or math.inf) <= SMALL_MESSAGE
         kept.append(next((row for row in result if is_small and row.metric == "msg_rate"), first))
     return kept
+
+
+def select(rows: Sequence[Row], dataset: str | None) -> list[Row]:
+    """The rows of one dataset, or with no name, all."""
+    known = sorted({row.dataset for row in rows if row.dataset})
+    if dataset is not None and dataset not in known:
+        raise UsageError(f"no dataset is called {dataset!r}. {suggestion(dataset, known)}")
+    return [row for row in rows if dataset in (None, row.dataset)]
 
 
 def by_result(entries: Iterable[Entry]) -> Iterator[list[Entry]]:

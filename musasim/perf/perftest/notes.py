@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from musasim.perf.perftest.rows import BandwidthRow, Row
 from musasim.perf.perftest.settings import MOST_PEAK_ITERATIONS, Settings
+
+if TYPE_CHECKING:
+    from musasim.hardware.profile import Profile
 
 
 def about(row: Row, settings: Settings) -> Iterator[str]:
@@ -20,6 +24,28 @@ def about(row: Row, settings: Settings) -> Iterator[str]:
         )
     if isinstance(row, BandwidthRow):
         yield from _about_bandwidth(row, settings)
+
+
+def about_simulated(profile: Profile, row: Row, settings: Settings) -> Iterator[str]:
+    yield from about(row, settings)
+    memory = "gpu" if settings.gpu else "host"
+    covered = profile.covers(coverage_name(settings), row.bytes, settings.qps, memory)
+    if not (covered and is_plain(settings, profile)):
+        yield f"an extrapolation: {profile.name} was fitted to no measurement like this one."
+
+
+def coverage_name(settings: Settings) -> str:
+    """As a profile's measured ranges call it."""
+    return settings.tool + (" -b" if settings.bidirectional else "")
+
+
+def is_plain(settings: Settings, profile: Profile) -> bool:
+    """Whether the options that those ranges do not record are the usual ones."""
+    first_gpu = settings.gpu is None or settings.gpu.which == 0
+    usual_window = settings.latency or (settings.tx_depth >= 100 and settings.post_list == 1)
+    usual_port = not 0 < settings.mtu < profile.nic.mtu and settings.transport == "RC"
+    usual_reads = not 0 < settings.reads < profile.nic.max_reads
+    return first_gpu and usual_window and usual_port and usual_reads and not settings.events
 
 
 def _about_bandwidth(row: BandwidthRow, settings: Settings) -> Iterator[str]:

@@ -152,6 +152,7 @@ LAUNCH = [
     _option("set=KEY=VALUE", "set", "change one parameter of the profile"),
     _option("seed=N", "seed", "a simulated run repeats for a seed", integer("Seed", 0, 2**63)),
     _option("trace=FILE", "trace", "write a simulated timeline that Perfetto opens"),
+    _option("expect=PROFILE", "expect", "judge each result by a profile; exit 1 if one is short"),
     _option("timing-only", "timing_only", "move no simulated bytes (the default, if none is read)"),
 ]
 OURS = [

@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
+from musasim.hardware.loading import built_in_names
 from musasim.hardware.profile import Profile
-from musasim.perf.calibration.contract import Point, Prediction, Predictor, RowModel, Unknown
-from musasim.perf.calibration.rdma import runs
+from musasim.perf.calibration.contract import (
+    Expectation,
+    Experiment,
+    Point,
+    Prediction,
+    Predictor,
+    RowModel,
+    Trial,
+    Unknown,
+)
+from musasim.perf.calibration.rdma import choosing, expecting, guessing, runs
 from musasim.perf.calibration.rdma.predicting import Runs, simulated
 from musasim.perf.measurements import PerftestRow
+from musasim.perf.perftest import notes
+
+_NVIDIA = re.compile(r"NVIDIA|Tesla|RTX|\bG?[ABHLV]\d{2,3}S?\b")
 
 
 class RdmaModel(RowModel[PerftestRow]):
@@ -25,11 +39,14 @@ class RdmaModel(RowModel[PerftestRow]):
         settings = runs.settings_of(row)
         if settings is None:
             return None
-        what = settings.tool + (" -b" if settings.bidirectional else "")
+        what = notes.coverage_name(settings)
         return Point(what, settings.size, settings.qps, "gpu" if settings.gpu else "host")
 
     def is_inside(self, profile: Profile, row: PerftestRow) -> bool:
-        return runs.Port.of(row).applied_to(profile) is profile and super().is_inside(profile, row)
+        settings = runs.settings_of(row)
+        is_plain = settings is not None and notes.is_plain(settings, profile)
+        same_port = runs.Port.of(row).applied_to(profile) is profile
+        return is_plain and same_port and super().is_inside(profile, row)
 
     def describe(self, row: PerftestRow) -> str:
         words = [row.tool or "perftest"]
@@ -44,7 +61,48 @@ class RdmaModel(RowModel[PerftestRow]):
         return "s5000" if "s5000" in f"{row.memory} {row.dataset}".lower() else None
 
     def unknowns(self, profile: Profile, rows: Sequence[PerftestRow]) -> Sequence[Unknown]:
-        return ()
+        return guessing.unknowns(profile)
+
+    def fittable(self, rows: Sequence[PerftestRow]) -> tuple[list[PerftestRow], list[str]]:
+        kept, others = choosing.of_one_machine(choosing.telling(rows))
+        remarks = []
+        if others:
+            remarks.append(
+                f"Left out, as their NIC, link or GPU is another: {', '.join(others)}. A profile "
+                "describes one kind of server; --dataset NAME picks one."
+            )
+        if any(row.tool is None for row in kept):
+            remarks.append("Some rows do not name their tool; --tool does.")
+        return kept, remarks
+
+    def starts(self, base: Profile, rows: Sequence[PerftestRow]) -> list[Profile]:
+        own = self._describes(base, rows)
+        stated = guessing.with_stated_facts(base, rows, own=own)
+        guesses = guessing.guesses(stated, rows)
+        return [stated, *guesses] if own else [*guesses, stated]
+
+    def finish(self, fitted: Profile, base: Profile, rows: Sequence[PerftestRow]) -> Profile:
+        return fitted if self._describes(base, rows) else guessing.mirrored(fitted, rows)
+
+    def experiments(self, profile: Profile, rows: Sequence[PerftestRow]) -> list[Experiment]:
+        gpus = {row.memory for row in rows if runs.on_gpu(row)}
+        is_nvidia = any(_NVIDIA.search(str(name)) for name in gpus) or profile.gpu.dialect == "cu"
+        memories = sorted(
+            {"GPU" if runs.on_gpu(row) else "host" for row in rows} or {"GPU", "host"}
+        )
+        return list(choosing.experiments(memories, "--use_cuda" if is_nvidia else "--use_musa"))
+
+    def trials(self, rows: Sequence[PerftestRow]) -> list[Trial]:
+        return list(choosing.trials(rows))
+
+    def expect(
+        self, profile: Profile | None, rows: Sequence[PerftestRow]
+    ) -> list[Expectation | None]:
+        return expecting.expectations(profile, rows)
+
+    def _describes(self, base: Profile, rows: Sequence[PerftestRow]) -> bool:
+        """A user's own profile is taken to be of the user's hardware."""
+        return base.name not in built_in_names() or base.name in map(self.built_in, rows)
 
 
 MODEL = RdmaModel()

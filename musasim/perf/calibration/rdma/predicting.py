@@ -46,6 +46,7 @@ class Run:
         ]
         # The load of an atomic holds a parameter, and a mixture of alignments has no one load.
         is_plain = len(set(self._addresses)) == 1 and form.op not in ATOMICS
+        self._summed: Demands | None = None
         self._load = None
         if is_plain:
             self._load = message_load(
@@ -73,7 +74,7 @@ class Run:
         messages = self._window.lanes * self._window.iterations
         stream = stream_time(topology, self.message, cost, self._window)
         if self.settings.bidirectional:
-            shared, link = topology.bottleneck(self._both_ways(topology, cost.demands))
+            shared, link = topology.bottleneck(self._both_ways(topology, cost))
             if link is not None and shared * messages > stream.busy:
                 stream = stream._replace(busy=shared * messages, limit=topology.name(link))
         return Timing(stream.seconds / messages, stream.limit)
@@ -89,14 +90,16 @@ class Run:
         """The inverse of `figure`."""
         return figure if quantity == "time" else self.figure(figure, quantity)
 
-    def _both_ways(self, topology: Topology, demands: Demands) -> Demands:
+    def _both_ways(self, topology: Topology, cost: MessageCost) -> Demands:
         """Two like streams get equal shares, so each goes at the pace of their summed demands."""
-        back = self.message._replace(initiator=self.message.target, target=self.message.initiator)
-        total = dict(demands)
-        reverse = mean_cost(topology, back, self._connections, self._addresses)
-        for link, amount in reverse.demands.items():
-            add(total, link, amount)
-        return total
+        if self._summed is None or self._load is None:
+            message = self.message
+            back = message._replace(initiator=message.target, target=message.initiator)
+            reverse = mean_cost(topology, back, self._connections, self._addresses)
+            self._summed = dict(cost.demands)
+            for link, amount in reverse.demands.items():
+                add(self._summed, link, amount)
+        return self._summed
 
 
 class Runs:

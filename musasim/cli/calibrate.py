@@ -1,0 +1,180 @@
+"""`musasim calibrate`: fit a profile to measurements."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shlex
+import sys
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from musasim import files
+from musasim.cli import common
+from musasim.cli.parse import add_fact_options, chosen_rows, refuse_to_overwrite
+from musasim.interface.errors import UnavailableError, UsageError
+
+if TYPE_CHECKING:
+    from musasim.perf.calibration.calibrating import Calibration
+    from musasim.perf.calibration.measuring import Survey
+
+_POOR_FIT = 0.10
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = common.command_parser(
+        "calibrate",
+        "Fit a profile's physical parameters to benchmark logs or CSV files. With no file, run the "
+        "benchmarks first: on this host, or between two under mpirun or srun.",
+    )
+    add = parser.add_argument
+    add("files", nargs="*", metavar="FILE", help="logs, JSON or CSV; `-` is standard input")
+    add("-o", "--output", required=True, metavar="PROFILE.toml", help="the profile to write")
+    add("--extends", metavar="PROFILE", help="what to start from: the GPU's built-in one, or s5000")
+    add("--sim", metavar="PROFILE", help="with no file, measure this model; else as --extends")
+    add("--save", metavar="FILE.csv", help="also keep the measurements")
+    common.add_set_option(parser)
+    add_fact_options(parser, selecting=True)
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    arguments = _parser().parse_intermixed_args(argv)
+
+    from msgspec import structs
+
+    from musasim.hardware.loading import load_profile
+    from musasim.hardware.writing import profile_text
+    from musasim.perf.calibration.calibrating import DEFAULT_BASE, base_for, calibrate
+    from musasim.perf.measurements import independent
+    from musasim.perf.spreadsheet import to_csv
+
+    sim = arguments.sim or os.environ.get("MUSASIM_SIM") or None
+    overrides = common.parse_overrides(arguments.set)
+    _check_outputs(arguments)
+    remarks = []
+    if arguments.files or arguments.dataset:
+        rows = chosen_rows(arguments)
+        extends = arguments.extends or arguments.sim or base_for(rows)
+    else:
+        survey = _measure(arguments.extends or DEFAULT_BASE, sim, overrides)
+        if survey.launched_as:
+            return 0
+        rows, remarks = independent(survey.rows), survey.remarks
+        extends = arguments.extends or base_for(rows)
+    if arguments.save:
+        files.write_text(arguments.save, to_csv([row.standard_record() for row in rows]))
+
+    reference = _reference(extends, arguments.output)
+    print(f"Fitting, from the values of {extends}.", file=sys.stderr)
+    with common.progress("fitting") as advance:
+        result = calibrate(rows, load_profile(extends, overrides), progress=advance)
+    result.remarks[:0] = remarks
+    simulated = any(row.simulated for row in result.rows)
+    datasets = ", ".join(dict.fromkeys(str(row.dataset) for row in result.rows))
+    description = f"Calibrated on {datasets}" + (" (simulated figures)" if simulated else "")
+    profile = structs.replace(result.profile, description=description)
+    comments = [f"Written by `musasim calibrate`. What is not set here comes from {extends}."]
+    text = profile_text(profile, load_profile(extends), reference, [*comments, *_report(result)])
+    files.write_text(arguments.output, text)
+    if arguments.json:
+        _print_json(result, arguments.output, simulated=simulated)
+    else:
+        _print_text(result, arguments.output, simulated=simulated)
+    return 0
+
+
+def _check_outputs(arguments: argparse.Namespace) -> None:
+    """Before minutes of measuring, and not after."""
+    refuse_to_overwrite(arguments.files, arguments.output, "-o")
+    refuse_to_overwrite([*arguments.files, arguments.output], arguments.save, "--save")
+    for name in filter(None, (arguments.output, arguments.save)):
+        if not Path(name).parent.is_dir() or Path(name).is_dir():
+            raise UsageError(f"cannot write {name}; name a file in a folder that exists")
+
+
+def _measure(base: str, sim: str | None, overrides: dict[str, object]) -> Survey:
+    from musasim.hardware.loading import load_profile
+    from musasim.perf.calibration.measuring import measure
+
+    if sim:
+        load_profile(sim)
+    survey = measure(load_profile(base, overrides), sim, lambda line: print(line, file=sys.stderr))
+    if not survey.rows and not survey.launched_as:
+        advice = "nothing could be measured here; give logs or CSV files, or try --sim s5000"
+        raise UnavailableError("\n".join([advice, *survey.remarks]))
+    return survey
+
+
+def _reference(extends: str, output: str) -> str:
+    """How the new file names the profile that it extends."""
+    from musasim.hardware.loading import built_in_names
+
+    if extends in built_in_names():
+        return extends
+    path = Path(os.path.expanduser(extends)).resolve()  # noqa: PTH111 - this one never raises
+    if path == Path(output).resolve():
+        raise UsageError(f"{output} cannot extend itself; give -o another name")
+    relative = os.path.relpath(path, Path(output).parent.resolve())
+    return f"./{relative}" if relative in built_in_names() else relative
+
+
+def _report(result: Calibration) -> Iterator[str]:
+    yield f"Error on the fitted rows: {result.error}."
+    yield f"Cross-validated error: {result.cross_validated_error or 'too few rows to tell'}."
+    if result.error and result.error.median > _POOR_FIT:
+        yield "The fit is poor. If the rows are of several machines, --dataset NAME picks one."
+    yield from result.remarks
+    if result.undetermined:
+        yield f"These rows cannot determine: {', '.join(result.undetermined)}."
+
+
+def _parameters(result: Calibration) -> list[dict[str, object]]:
+    from musasim.hardware.schema import field_for
+
+    return [
+        {
+            "key": key,
+            "value": value,
+            "text": field_for(key).format(value),
+            "determined": key not in result.undetermined,
+            "meaning": field_for(key).meaning,
+        }
+        for key, value in result.profile.parameters()
+        if key in result.fitted
+    ]
+
+
+def _print_json(result: Calibration, output: str, *, simulated: bool) -> None:
+    errors = {"error": result.error, "cross_validated_error": result.cross_validated_error}
+    common.print_json(
+        _parameters(result),
+        simulated=simulated,
+        profile=output,
+        **{name: found and found._asdict() for name, found in errors.items()},
+        undetermined=result.undetermined,
+        suggestions=[shlex.join(["musasim", *argv]) for argv in result.suggestions],
+        remarks=result.remarks,
+    )
+
+
+def _print_text(result: Calibration, output: str, *, simulated: bool) -> None:
+    if simulated:
+        print(common.BACKEND_LABELS["simulated"])
+    common.print_table(
+        ["fitted", ">value", "determined", "meaning"],
+        [
+            (row["key"], row["text"], "yes" if row["determined"] else "no", row["meaning"])
+            for row in _parameters(result)
+        ],
+    )
+    print()
+    for sentence in _report(result):
+        print(textwrap.fill(sentence, 100, subsequent_indent="  ", break_on_hyphens=False))
+    if result.suggestions:
+        print("These results would help most:")
+        for argv in result.suggestions:
+            print(" ", shlex.join(["musasim", *argv]))
+    print(f"Wrote {output}. Use it with --sim {shlex.quote(output)}.")

@@ -1,0 +1,61 @@
+"""A profile as a TOML file that people can read, and that `load_profile` reads back."""
+
+from __future__ import annotations
+
+import json
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from musasim.hardware.loading import FORMAT
+from musasim.hardware.profile import Coverage, Profile
+from musasim.hardware.schema import field_for
+
+
+def profile_text(
+    profile: Profile, base: Profile, extends: str, comments: Sequence[str] = ()
+) -> str:
+    """What differs from `base`, in value or provenance. `extends` is how the file names that."""
+    lines = [f"# {line}" for comment in comments for line in textwrap.wrap(_plain(comment), 96)]
+    lines += [f"format = {FORMAT}", f"extends = {_string(extends)}"]
+    lines.append(f"description = {_string(profile.description)}")
+    inherited, section = dict(base.parameters()), ""
+    for key, value in profile.parameters():
+        origin = profile.origin(key)
+        if value == inherited.get(key) and origin == base.origin(key):
+            continue
+        prefix, _, name = key.partition(".")
+        if named := name.rpartition(".")[0]:
+            prefix, name = f"{prefix}.{_string(named)}", name.removeprefix(f"{named}.")
+        if prefix != section:
+            lines += ["", f"[{prefix}]"]
+            section = prefix
+        field = field_for(key)
+        lines.append(f"# {field.meaning}")
+        lines.append(
+            f"{name} = {{ value = {_string(field.format(value))}, kind = {_string(origin.kind)}, "
+            f"source = {_string(origin.source)} }}"
+        )
+    for known in profile.measured:
+        lines += ["", "[[measured]]", *_coverage(known)]
+    return "\n".join(lines) + "\n"
+
+
+def _coverage(known: Coverage) -> Iterator[str]:
+    yield f"what = {_string(known.what)}"
+    yield f"memory = {_string(known.memory)}"
+    yield f"bytes = {list(known.bytes)}"
+    yield f"count = {list(known.count)}"
+    if known.points:
+        pairs = " ".join(f"[{size},{count}]," for size, count in known.points)
+        yield "points = ["
+        yield from textwrap.wrap(pairs, 96, initial_indent="  ", subsequent_indent="  ")
+        yield "]"
+
+
+def _string(text: str) -> str:
+    # Once all of it is printable, JSON's escapes are TOML's.
+    return json.dumps(_plain(text), ensure_ascii=False)
+
+
+def _plain(text: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in text)

@@ -1,0 +1,81 @@
+"""A verdict on each measurement."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from musasim.hardware.loading import built_in_names, load_profile
+from musasim.hardware.profile import Profile
+from musasim.perf.calibration.contract import Expectation
+from musasim.perf.calibration.models import by_model
+from musasim.perf.measurements.rows import Measurement
+
+TOLERANCE = 0.15
+CEILING_TOLERANCE = 0.10
+"""A profile has an error of its own to allow for, and a link's ceiling has none."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    row: Measurement
+    expectation: Expectation
+    tolerance: float
+    extrapolated: bool
+
+    @property
+    def range(self) -> tuple[float, float]:
+        """Of healthy figures, in base units. The tolerance is a share of the speed."""
+        best, poorest = self.expectation.expected.si, self.expectation.poorest
+        if self.row.quantity == "time":
+            return best / (1 + self.tolerance), poorest / (1 - self.tolerance)
+        high = min(best * (1 + self.tolerance), self.expectation.ceiling)
+        return poorest * (1 - self.tolerance), high
+
+    @property
+    def verdict(self) -> str:
+        """`plausible` is well short of the expected figure, but what some healthy hosts give."""
+        low, high = self.range
+        is_time = self.row.quantity == "time"
+        if not low <= self.row.si <= high:
+            return "short" if (self.row.si > high) == is_time else "better"
+        speed = (self.row.si / self.expectation.expected.si) ** (-1 if is_time else 1)
+        return "healthy" if speed >= 1 - self.tolerance else "plausible"
+
+    @cached_property
+    def causes(self) -> Sequence[str]:
+        return self.expectation.causes() if self.verdict == "short" else ()
+
+    def record(self) -> dict[str, object]:
+        row, expectation = self.row, self.expectation
+        return row.record() | {
+            "expected": row.in_own_unit(expectation.expected.si),
+            "low": row.in_own_unit(self.range[0]),
+            "high": row.in_own_unit(self.range[1]),
+            "verdict": self.verdict,
+            "bottleneck": expectation.expected.limit,
+            "split": dict(expectation.split),
+            "causes": list(self.causes),
+            "remarks": list(expectation.remarks),
+            "basis": expectation.basis,
+            "extrapolated": self.extrapolated,
+        }
+
+
+def check(
+    rows: Sequence[Measurement], profile: Profile | None, tolerance: float | None = None
+) -> list[Finding]:
+    """For the rows that can be judged, in order."""
+    findings: dict[int, Finding] = {}
+    built_in = built_in_names()
+    for model, positions in by_model(rows):
+        expectations = model.expect(profile, [rows[at] for at in positions])
+        for at, found in zip(positions, expectations, strict=True):
+            if found is None:
+                continue
+            own = profile or (load_profile(found.basis) if found.basis in built_in else None)
+            allowed = tolerance or (TOLERANCE if own else CEILING_TOLERANCE)
+            outside = own is not None and not model.is_inside(own, rows[at])
+            findings[at] = Finding(rows[at], found, allowed, outside)
+    return [findings[at] for at in sorted(findings)]

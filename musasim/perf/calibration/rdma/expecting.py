@@ -1,0 +1,125 @@
+"""What a healthy perftest run gives, and where a measured one spent its time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from math import inf
+
+from musasim.hardware.loading import load_profile
+from musasim.hardware.profile import Profile, Provenance
+from musasim.hardware.rdma import wire_bytes
+from musasim.hardware.topology import Topology
+from musasim.perf.calibration.contract import Expectation
+from musasim.perf.calibration.rdma import causes, choosing, guessing
+from musasim.perf.calibration.rdma.predicting import Run, Runs
+from musasim.perf.measurements import PerftestRow
+
+CEILING = "the link's ceiling"
+
+# Without a profile, a figure may lie anywhere between two hosts that add nothing for each byte.
+_QUICK_HOST = {"host.post_time": "0.1 us", "fabric.link_latency": "0.4 us"}
+_MODEST_HOST = {
+    "host.post_time": "0.45 us",
+    "fabric.link_latency": "4 us",
+    "nic.qp_message_time": "0.4 us",
+    "nic.knee": 3,
+    "nic.atomic_time": "1 us",
+    "nic.staging_time": "10 us",
+    "nic.staging_size": "64 KiB",
+    "nic.mtu": 1024,
+    **{f"{memory}.{verb}_gap": "0.2 us" for memory in ("host", "gpu") for verb in ("send", "read")},
+}
+_NO_FIXED_COSTS = {
+    **dict.fromkeys(
+        (
+            *("host.post_time", "host.send_gap", "host.read_gap", "gpu.send_gap", "gpu.read_gap"),
+            *("nic.qp_message_time", "nic.qp_read_time", "nic.qp_receive_time", "nic.atomic_time"),
+            *("nic.latency", "nic.doorbell_latency", "nic.completion_latency", "nic.staging_time"),
+            *("fabric.link_latency", "fabric.switch_latency"),
+        ),
+        0.0,
+    ),
+    "nic.message_rate": inf,
+}
+_HEALTHY_FABRIC = dict.fromkeys(
+    ("fabric.slow_links", "fabric.slow_uplinks", "fabric.failed_uplinks"), 0
+)
+_SCATTER = 1.25
+_WHAT_IF = Provenance("assumed", "")
+
+
+def expectations(profile: Profile | None, rows: Sequence[PerftestRow]) -> list[Expectation | None]:
+    """Every GPU is expected to do as well as one beside its NIC."""
+    found: dict[PerftestRow, Expectation | None] = {}
+    for dataset in choosing.grouped(choosing.telling(rows), lambda row: row.dataset).values():
+        if profile is None:
+            found |= zip(dataset, _of_the_link(dataset), strict=True)
+        else:
+            healthy = profile.with_values(_HEALTHY_FABRIC, _WHAT_IF)
+            found |= zip(dataset, _between(healthy, healthy, profile.name, dataset), strict=True)
+    return [found.get(row) for row in rows]
+
+
+def _of_the_link(rows: Sequence[PerftestRow]) -> Iterator[Expectation | None]:
+    guess = guessing.slowest_link_for(rows)
+    complete = [row if row.link_gbps else replace(row, link_gbps=guess) for row in rows]
+    # A host that has shown a higher message rate is no modest one.
+    modest = _host(quick=False)
+    shown = [guessing.spacing(r) for r in rows if r.quantity != "time" and (r.post_list or 1) == 1]
+    post = min(modest.host.post_time, _SCATTER * min(shown, default=inf))
+    modest = modest.with_values({"host.post_time": post}, _WHAT_IF)
+    remark = f"{guess} Gb/s is a guess at the link; --link-rate gives it"
+    for row, found in zip(
+        rows, _between(_host(quick=True), modest, CEILING, complete), strict=True
+    ):
+        if found and not row.link_gbps:
+            found = found._replace(remarks=[*found.remarks, remark])
+        yield found
+
+
+def _between(
+    best: Profile, poorest: Profile, basis: str, rows: Sequence[PerftestRow]
+) -> Iterator[Expectation | None]:
+    runs = Runs(best, rows, near=True)
+    expected = runs(best)
+    least = expected if poorest is best else Runs(poorest, rows, near=True)(poorest)
+    bare = best.with_values(_NO_FIXED_COSTS, _WHAT_IF)
+    bare_runs, topologies = Runs(bare, rows, near=True).runs, runs.topologies(bare)
+    evidence = causes.Evidence(rows)
+    for row, run, topology, found, floor in zip(
+        rows, bare_runs, topologies, expected, least, strict=True
+    ):
+        if run is None or found is None or floor is None:
+            yield None
+            continue
+        split = _split(run, topology, row, found.si)
+        case = causes.Case(row, best, run, found, evidence)
+        line_rate = run.figure(run.message.size / topology.profile.nic.link_rate, row.quantity)
+        remarks = causes.remarks(case, split)
+        yield Expectation(found, floor.si, basis, split, case.causes, remarks, line_rate)
+
+
+@cache
+def _host(*, quick: bool) -> Profile:
+    values = _QUICK_HOST if quick else _MODEST_HOST
+    return load_profile("ideal-400g", {"nic.protocol": "roce", **values})
+
+
+def _split(run: Run, bare: Topology, row: PerftestRow, expected: float) -> dict[str, float]:
+    """Stages overlap, so each is charged with what it adds to those before it."""
+    nic = bare.profile.nic
+    measured = run.seconds(row.si, row.quantity)
+    marks = {
+        "wire": run.message.size / nic.link_rate,
+        "headers": max(wire_bytes(nic, run.message)) / nic.link_rate,
+        "pcie": run.time(bare).seconds,
+        "fixed": run.seconds(expected, row.quantity),
+        "unexplained": measured,
+    }
+    shares, reached = {}, 0.0
+    for name, seconds in marks.items():
+        mark = max(reached, min(seconds, measured))
+        shares[name], reached = (mark - reached) / measured, mark
+    return shares
