@@ -135,8 +135,10 @@ def tables(outcome):
 def test_against_debian(outcomes, line, roles):
     server, client = tables(outcomes[f"{line} {roles}"])
     assert len(client) == (23 if "-a" in line.split() else 1)
-    # On a busy machine the bandwidth of the smallest size, or the rate of the largest, rounds to 0.
-    assert all(int(row[1]) > 0 and float(row[3]) + float(row[4]) > 0 for row in client)
+    assert all(int(row[1]) > 0 for row in client)
+    # Debian's prints zeros when a busy machine spoils its estimate of the CPU's clock.
+    if roles[1] == "ours":
+        assert all(float(row[3]) + float(row[4]) > 0 for row in client)
     if line.startswith(("ib_read_lat", "ib_atomic_lat")):
         assert server == []
     elif line.startswith(("ib_write_bw", "ib_read_bw", "ib_atomic_bw")) or "-b" in line.split():
