@@ -110,13 +110,10 @@ class Graph:
         return hint
 
 
-def refuse_missing(model: object, missing: Collection[str]) -> None:
+def refuse_missing(model: object, missing: Collection[str], advice: str) -> None:
     """One error for all that a model needs and we lack."""
-    if missing:
-        raise UnsupportedError(
-            f"{model} needs what musasim lacks: {', '.join(sorted(missing))}. "
-            "An operator can be added with musasim.ops.operator"
-        )
+    if listed := ", ".join(sorted(missing)):
+        raise UnsupportedError(f"{model} needs what musasim lacks: {listed}. {advice}")
 
 
 def _is_accounted_for(value: Value) -> bool:

@@ -113,9 +113,11 @@ def test_such_a_shape_needs_values():
 def test_timing_alone_gives_the_same_time():
     times = []
     for timing_only in (False, True):
-        with musasim.open(sim="s5000", timing_only=timing_only) as rank:
-            with ops.Model(rank, dense_layer()) as model:
-                times.append(model.plan(rows(32)).time())
+        with (
+            musasim.open(sim="s5000", timing_only=timing_only) as rank,
+            ops.Model(rank, dense_layer()) as model,
+        ):
+            times.append(model.plan(rows(32)).time())
     assert times[0] == pytest.approx(times[1], rel=0.05)
     assert times[0] > 0
 

@@ -13,7 +13,7 @@ from musasim.ops import kernels
 from musasim.ops.context import Context
 from musasim.ops.dtypes import Shape
 from musasim.ops.kernels.layout import View, dense_strides, merge_axes
-from musasim.ops.limits import MOST_AXES
+from musasim.ops.limits import LONGEST_RESAMPLED_AXIS, MOST_AXES
 from musasim.ops.operators.checks import (
     broadcast,
     one_axis,
@@ -180,6 +180,28 @@ def tile(x: OperandLike, repeats: Iterable[int]) -> Operand:
     return reshape(expand(reshape(x, spread), repeated), shape)
 
 
+def depth_to_space(x: Operand, blocksize: int, mode: str = "DCR") -> Operand:
+    require_choice("mode", mode, ("DCR", "CRD"))
+    require_rank("its input", x, 4, 4)
+    (count, depth, height, width), side = x.shape, blocksize
+    channels = depth // side**2
+    if mode == "DCR":
+        split, perm = (side, side, channels), (0, 3, 4, 1, 5, 2)
+    else:
+        split, perm = (channels, side, side), (0, 1, 4, 2, 5, 3)
+    moved = transpose(reshape(x, (count, *split, height, width)), perm)
+    return reshape(moved, (count, channels, height * side, width * side))
+
+
+def space_to_depth(x: Operand, blocksize: int, mode: str = "DCR") -> Operand:
+    require_choice("mode", mode, ("DCR", "CRD"))
+    require_rank("its input", x, 4, 4)
+    (count, channels, height, width), side = x.shape, blocksize
+    blocks = reshape(x, (count, channels, height // side, side, width // side, side))
+    moved = transpose(blocks, (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
+    return reshape(moved, (count, channels * side**2, height // side, width // side))
+
+
 def _infer_concat(*parts: Operand, axis: int) -> Spec:
     first = parts[0].shape
     extent = sum(part.shape[axis] for part in parts)
@@ -237,6 +259,10 @@ def pad(
         kept = x.shape[axis] + min(starts[axis], 0) + min(ends[axis], 0)
         if mode != "constant" and kept <= 0 < x.shape[axis] + starts[axis] + ends[axis]:
             raise UsageError(f"axis {axis} has no element left to repeat in mode {mode!r}")
+    if mode != "constant" and max(pads, default=0) > LONGEST_RESAMPLED_AXIS:
+        raise UsageError(
+            f"a pad of {max(pads)} in mode {mode!r} is past the limit of {LONGEST_RESAMPLED_AXIS}"
+        )
     if not any(pads):
         return x
     return PAD.result(x, starts=tuple(starts), ends=tuple(ends), mode=mode, value=value)

@@ -13,11 +13,12 @@ from musasim.interface.errors import UsageError
 from musasim.ops.dtypes import FLOAT32, compute_type
 from musasim.ops.operators import creation, indexing, movement, products, quantization, reductions
 from musasim.ops.operators import elementwise as each
-from musasim.ops.operators.checks import one_axis, require_choice, require_rank
+from musasim.ops.operators.checks import one_axis, require_choice
 from musasim.ops.operators.einsum import einsum
 from musasim.ops.operators.windows import average_pool
 from musasim.ops.readers import onnx_operators, onnx_places  # noqa: F401 - they fill the table
-from musasim.ops.readers.onnx_table import MEANINGS, means, number
+from musasim.ops.readers.lists import number
+from musasim.ops.readers.onnx_table import MEANINGS, means
 from musasim.ops.registry import Operand
 from musasim.ops.values import Value
 
@@ -129,28 +130,8 @@ def _reduced(name: str, *inputs: Any, **attributes: Any) -> Operand:
     return result
 
 
-@means("DepthToSpace")
-def _depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Operand:
-    require_choice("mode", mode, ("DCR", "CRD"))
-    require_rank("its input", x, 4, 4)
-    (count, depth, height, width), side = x.shape, blocksize
-    channels = depth // side**2
-    if mode == "DCR":
-        split, perm = (side, side, channels), (0, 3, 4, 1, 5, 2)
-    else:
-        split, perm = (channels, side, side), (0, 1, 4, 2, 5, 3)
-    moved = movement.transpose(movement.reshape(x, (count, *split, height, width)), perm)
-    return movement.reshape(moved, (count, channels, height * side, width * side))
-
-
-@means("SpaceToDepth")
-def _space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Operand:
-    require_choice("mode", mode, ("DCR", "CRD"))
-    require_rank("its input", x, 4, 4)
-    (count, channels, height, width), side = x.shape, blocksize
-    blocks = movement.reshape(x, (count, channels, height // side, side, width // side, side))
-    moved = movement.transpose(blocks, (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
-    return movement.reshape(moved, (count, channels * side**2, height // side, width // side))
+means("DepthToSpace")(movement.depth_to_space)
+means("SpaceToDepth")(movement.space_to_depth)
 
 
 @means("OneHot")

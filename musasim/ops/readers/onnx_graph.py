@@ -30,6 +30,7 @@ from musasim.ops.readers.onnx_tensors import (
 from musasim.ops.registry import REGISTERED
 from musasim.ops.values import Value
 
+_ADVICE = "An operator can be added with musasim.ops.operator"
 _TYPE_ATTRIBUTES = {"Cast": "to", "QuantizeLinear": "output_dtype"}
 
 
@@ -58,7 +59,7 @@ def read_onnx(model: ModelProto, path: Path | None = None) -> Graph:
     scope = _Scope(source, opsets)
     inputs = [entry for info in model.graph.input if (entry := scope.input(info))]
     nodes, weights = scope.nodes(model.graph.node), scope.weights(model.graph)
-    refuse_missing(label, source.missing)
+    refuse_missing(label, source.missing, _ADVICE)
     return Graph(inputs, [info.name for info in model.graph.output], nodes, weights)
 
 
@@ -225,7 +226,7 @@ class _Scope:
         defaults = [a.default_value for a in schema.attributes.values() if a.default_value.name]
         scope = _Scope(_Source(None, {}), self.opsets)
         function = scope._function(FunctionProto.FromString(text), call, defaults)
-        refuse_missing("its definition", scope.source.missing)
+        refuse_missing("its definition", scope.source.missing, _ADVICE)
         function.graph.nodes = [
             replace(node, kind=call.op_type, name=name) for node in function.graph.nodes
         ]

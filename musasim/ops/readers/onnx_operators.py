@@ -26,7 +26,8 @@ from musasim.ops.operators import (
 )
 from musasim.ops.operators import elementwise as each
 from musasim.ops.operators.checks import one_axis, require_choice
-from musasim.ops.readers.onnx_table import Meaning, means, number, numbers
+from musasim.ops.readers.lists import number, numbers
+from musasim.ops.readers.onnx_table import Meaning, means
 from musasim.ops.readers.onnx_tensors import dtype_of
 from musasim.ops.registry import Operand
 from musasim.ops.values import Value, constant

@@ -1,7 +1,5 @@
 """Each pass saves the launches that it should, and changes no answer."""
 
-import math
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -132,7 +130,7 @@ def test_a_spelled_out_softmax_is_recognised(steps):
     assert steps(g, g.Div(powers, g.ReduceSum(powers, [0]))) == ["softmax"]
 
 
-def spelled_gelu(g, x, root=math.sqrt(2)):
+def spelled_gelu(g, x, root=2**0.5):
     return g.Mul(g.Mul(x, g.Add(g.Erf(g.Div(x, root)), 1.0)), 0.5)
 
 

@@ -84,7 +84,9 @@ def test_all_that_is_missing_is_listed_at_once():
         a = Det (x)
         b = local.Mine (a)
         c = Cast <to = 8> (b)
-        y = Loop (, , c) <body = l (int64 i, bool go, float v) => (bool go, float w) { w = Unique (v) }>
+        y = Loop (, , c) <
+            body = l (int64 i, bool go, float v) => (bool go, float w) { w = Unique (v) }
+        >
     """
     listed = r"Det, Loop, Unique, local\.Mine, the type string"
     with pytest.raises(musasim.UnsupportedError, match=listed):
@@ -180,9 +182,11 @@ def test_bad_external_weights_are_explained(simulated, external, tmp_path, field
 
 
 def test_timing_reads_no_weight(external):
-    with musasim.open(sim="s5000", timing_only=True) as rank:
-        with ops.Model(rank, external("gone.bin")) as model:
-            assert model.plan({"x": X}).time() > 0
+    with (
+        musasim.open(sim="s5000", timing_only=True) as rank,
+        ops.Model(rank, external("gone.bin")) as model,
+    ):
+        assert model.plan({"x": X}).time() > 0
 
 
 def test_a_file_past_the_limit_is_not_read(tmp_path):
@@ -223,8 +227,10 @@ def test_a_damaged_file_runs_or_is_explained(tmp_path_factory, damage):
     path.write_bytes(data)
     try:
         graph = read_model(path)
-        with musasim.open(sim="s5000", overrides={"gpu.memory": "64 MiB"}) as rank:
-            with ops.Model(rank, graph) as model:
-                assert len(model.run(complete_inputs(graph, {}, {}, 0))) > 0
+        with (
+            musasim.open(sim="s5000", overrides={"gpu.memory": "64 MiB"}) as rank,
+            ops.Model(rank, graph) as model,
+        ):
+            assert len(model.run(complete_inputs(graph, {}, {}, 0))) > 0
     except musasim.MusasimError as error:
         assert damage, error
