@@ -44,6 +44,7 @@ from musasim.interface.verbs import (
     Transport,
 )
 from musasim.launch import open, run
+from musasim.perf.collectives.collective import Collective
 
 __all__ = [
     "Access",
@@ -51,6 +52,7 @@ __all__ = [
     "ChannelError",
     "CheckError",
     "CompileError",
+    "Collective",
     "Completion",
     "CompletionError",
     "CompletionQueue",

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from musasim.hardware.faults import Fault
     from musasim.hardware.profile import Profile
     from musasim.interface.rank import Rank
+    from musasim.sim.bulk.solver import BulkSolver
     from musasim.sim.world import World
 
 Result = TypeVar("Result")
@@ -59,6 +60,20 @@ def open(**options: Unpack[Options]) -> AbstractContextManager[Rank]:
     from musasim.real.job import open_rank
 
     return open_rank()
+
+
+def is_launched() -> bool:
+    """Whether mpirun, srun or torchrun started this process as one rank of a job."""
+    from musasim.real.launchers import find_launcher
+
+    return find_launcher(os.environ) is not None
+
+
+def bulk_solver(profile: Profile, hosts: int, per_host: int, seed: int) -> BulkSolver:
+    """Times schedules on a simulated cluster that may be too large to run rank by rank."""
+    from musasim.sim.bulk.solver import BulkSolver
+
+    return BulkSolver(profile, hosts, per_host, seed)
 
 
 def profile_for(options: Options) -> Profile | None:

@@ -30,6 +30,7 @@ class Fabric:
         self._nodes_per_leaf = hosts if layout.kind == "switch" else layout.nodes_per_leaf
         self.leaves = math.ceil(hosts / self._nodes_per_leaf) * self._rails
         self._leaves_per_pod = layout.leaves_per_pod if layout.kind == "three-tier" else self.leaves
+        self.pods = math.ceil(self.leaves / self._leaves_per_pod)
 
         # Uplinks come whole, so their rate makes up for a ratio that does not divide evenly.
         wanted = self._nodes_per_leaf * self._per_host / self._rails / layout.oversubscription

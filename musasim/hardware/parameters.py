@@ -14,6 +14,7 @@ from msgspec import Meta, Struct
 Size = Annotated[int, Meta(ge=0, le=2**50, extra={"dimension": "size"})]
 Block = Annotated[int, Meta(ge=1, le=2**30, extra={"dimension": "size"})]
 Window = Annotated[float, Meta(ge=1, extra={"dimension": "size"})]
+Amount = Annotated[float, Meta(ge=0, le=2**50, extra={"dimension": "size"})]
 Time = Annotated[float, Meta(ge=0, le=1e9, extra={"dimension": "time"})]
 Bandwidth = Annotated[float, Meta(ge=1, extra={"dimension": "bandwidth"})]
 BitRate = Annotated[float, Meta(ge=1, extra={"dimension": "bit rate"})]
@@ -23,6 +24,7 @@ MessageRate = Annotated[float, Meta(ge=1, extra={"dimension": "message rate"})]
 Share = Annotated[float, Meta(gt=0, le=1)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Factor = Annotated[float, Meta(ge=1, le=1000)]
+Gain = Annotated[float, Meta(gt=0, le=1000)]
 Count = Annotated[int, Meta(ge=1, le=2**20)]
 Few = Annotated[int, Meta(ge=1, le=64)]
 CountOrNone = Annotated[int, Meta(ge=0, le=2**20)]
@@ -64,6 +66,8 @@ class Gpu(MemoryPort, frozen=True, kw_only=True):
     shared_memory: Annotated[Size, about("shared memory for one block")] = 48 << 10
     memory_bandwidth: Annotated[Bandwidth, about("peak, reads plus writes")]
     cache_bandwidth: Annotated[Bandwidth, about("for a working set inside the cache")] = inf
+    cache_reach: Annotated[Gain, about("the working set, in caches, that half misses")] = 1.0
+    cache_edge: Annotated[Factor, about("how sharply misses rise there")] = 1e3
     fp64_rate: Annotated[OperationRate, about("peak, vector units")] = inf
     fp32_rate: Annotated[OperationRate, about("peak, vector units, 32 bits or fewer")] = inf
     tf32_rate: Annotated[OperationRate, about("peak, matrix units")] = inf
@@ -91,6 +95,13 @@ class Implementation(Section, frozen=True, kw_only=True):
     memory_efficiency: Annotated[Share, about("share of the memory's peak")] = 1.0
     vector_efficiency: Annotated[Share, about("share of the vector units' peak")] = 1.0
     matrix_efficiency: Annotated[Share, about("share of the matrix units' peak")] = 1.0
+    eight_bit_factor: Annotated[Gain, about("that share for 8-bit types, over it")] = 1.0
+    cache_efficiency: Annotated[Share, about("share of the cache's bandwidth")] = 1.0
+    latency: Annotated[Time, about("fixed time for each call, beyond any kernel's")] = 0.0
+    tile_time: Annotated[Time, about("a processor's fixed time for each tile")] = 0.0
+    depth_time: Annotated[Time, about("the wait for each term that a tile adds up")] = 0.0
+    reload_rate: Annotated[Bandwidth, about("all tiles' loads from the cache")] = inf
+    overlap: Annotated[Factor, about("1: memory and compute times add; more: they overlap")] = 1e3
 
 
 class Host(MemoryPort, frozen=True, kw_only=True):
@@ -165,6 +176,20 @@ class Fabric(Section, frozen=True, kw_only=True):
     failed_uplinks: Annotated[CountOrNone, about("leaf uplinks that are down, likewise")] = 0
 
 
+class Library(Section, frozen=True, kw_only=True):
+    """The vendor's collectives, by operation. `library.all` holds what they share."""
+
+    call_time: Annotated[Time, about("fixed time for each call")] = 0.0
+    step_time: Annotated[Time, about("fixed time for each step of the schedule")] = 0.0
+    peer_time: Annotated[Time, about("more in a step, for each rank that a rank sends to")] = 0.0
+    gpu_link_efficiency: Annotated[Share, about("share of the GPU links that it reaches")] = 1.0
+    network_efficiency: Annotated[Share, about("the same for the network")] = 1.0
+    overlap: Annotated[Fraction, about("how far steps in and between servers overlap")] = 0.0
+    ramp_size: Annotated[Amount, about("the buffer that moves at half of the full rate")] = 0.0
+    ramp_power: Annotated[Share, about("how steeply larger buffers near the full rate")] = 0.5
+    knee: Annotated[Factor, about("1: fixed and per-byte times add; more: they overlap")] = 1.0
+
+
 SECTIONS: dict[str, type[Section]] = {
     "gpu": Gpu,
     "host": Host,
@@ -173,5 +198,5 @@ SECTIONS: dict[str, type[Section]] = {
     "mtlink": MtLink,
     "fabric": Fabric,
 }
-NAMED_SECTIONS: dict[str, type[Section]] = {"implementation": Implementation}
+NAMED_SECTIONS: dict[str, type[Section]] = {"implementation": Implementation, "library": Library}
 """These come once for each name, as in `implementation.musasim.memory_efficiency`."""

@@ -16,6 +16,7 @@ from musasim.hardware.parameters import (
     Gpu,
     Host,
     Implementation,
+    Library,
     MtLink,
     Nic,
     Pcie,
@@ -55,6 +56,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     mtlink: MtLink
     fabric: Fabric
     implementation: dict[str, Implementation]
+    library: dict[str, Library]
     provenance: dict[str, Provenance]
     measured: tuple[Coverage, ...] = ()
     faults: tuple[Fault, ...] = ()

@@ -58,6 +58,7 @@ class Topology:
         self.per_host = profile.host.gpus
         self._nics_in_use = nics_in_use or self.per_host
         self._capacities = _capacities(profile)
+        self._in_fabric: dict[int, float] = {}
 
     @cached_property
     def fabric(self) -> Fabric:
@@ -65,7 +66,11 @@ class Topology:
 
     def capacity(self, link: int) -> float:
         """Bytes a second; for processors and atomics, seconds; for a NIC's engine, messages."""
-        return self._capacities.get(link >> INDEX_BITS << INDEX_BITS) or self.fabric.capacity(link)
+        known = self._capacities
+        capacity = known.get(link >> INDEX_BITS << INDEX_BITS) or self._in_fabric.get(link)
+        if capacity is None:
+            capacity = self._in_fabric[link] = self.fabric.capacity(link)
+        return capacity
 
     def bottleneck(self, demands: Demands) -> tuple[float, int | None]:
         """The seconds that this work takes with the links to itself, and its slowest link."""

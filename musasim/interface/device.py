@@ -5,12 +5,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from musasim.interface.blas import Blas
-from musasim.interface.errors import require_range
+from musasim.interface.errors import UnsupportedError, require_range
 from musasim.interface.kernel import Cost, Estimate, Kernel
 from musasim.interface.memory import (
     DeviceAllocation,
@@ -22,6 +23,10 @@ from musasim.interface.memory import (
 from musasim.interface.pci import PciPlace
 from musasim.interface.resource import Resource
 from musasim.interface.stream import Stream
+from musasim.interface.vendor import VendorCollectives
+
+if TYPE_CHECKING:
+    from musasim.interface.rank import Rank
 
 LARGEST_ALLOCATION = 2**62
 
@@ -112,6 +117,10 @@ class Device(Resource, ABC):
     def blas(self) -> Blas | None:
         """The vendor's BLAS, where it loads."""
         return None
+
+    def vendor_collectives(self, rank: Rank) -> VendorCollectives:
+        """MCCL or NCCL. All ranks ask together, each of its own GPU."""
+        raise UnsupportedError(f"{self} has no vendor's collectives; use musasim.Collective")
 
     def estimate(self, cost: Cost) -> Estimate | None:
         """What a launch would take, where the device has a model of itself."""

@@ -15,11 +15,12 @@ if TYPE_CHECKING:
     from musasim.sim.world import World
 
 _RECOUNT_EVERY = 1024
+HEADER_WEIGHT = 64
 
 
 def share_weight(message: Message, lanes: int) -> float:
     """NICs take turns by queue pair, so each gets an equal rate of bytes from a full link."""
-    return lanes / (message.size + 64)
+    return lanes / (message.size + HEADER_WEIGHT)
 
 
 class Traffic:

@@ -13,6 +13,8 @@ from musasim.perf.measurements.rows import Measurement
 # Each module has a MODEL. In the order of fitting: collectives build on the other two.
 _MODULES: dict[type[Measurement], str] = {
     kinds.PerftestRow: "musasim.perf.calibration.rdma.model",
+    kinds.GpuRow: "musasim.perf.calibration.gpu.model",
+    kinds.CollectiveRow: "musasim.perf.calibration.collectives",
 }
 
 

@@ -22,6 +22,8 @@ _DEVICE = re.compile(
     r"Rank (?P<rank>\d{1,9}) (?:Group (?P<group>\d+) )?(?:Pid \S+ )?(?:on (?P<host>\S+)|uses) "
     r"device \d+ \[[^\]]{0,40}\] ?(?P<gpu>.*)"
 )
+_OUR_RANKS = re.compile(r"Ranks: ([1-9]\d{0,4}), nodes: ([1-9]\d{0,4}), GPU: (.*)")
+_OUR_REMARK = re.compile(r" # (?:ring|tree|direct|hierarchical)\b.*")
 _TITLES = re.compile(r"\b(?:size[ ,;]+count|bytes[ ,;]+N)[ ,;].{0,60}time[ ,;]+algbw")
 _LIBRARY_MESSAGE = re.compile(r"[^\s:]{0,80}:\d+:\d+ \[\d+\] (?:\S+ )?[NRM]CCL (?:INFO|WARN).*")
 _VERSION = re.compile(r"\b([NRM]CCL) version ?:? (\d[\d.]{0,12}\d)")
@@ -67,11 +69,16 @@ class CollectiveLog:
             if not int(device["group"] or 0):
                 run.hosts[int(device["rank"])] = device["host"] or ""
                 run.gpu = device["gpu"].strip() or run.gpu
+        elif ours := _OUR_RANKS.search(text):
+            run = self._stream_for_header(text[: ours.start()]).run
+            ranks, nodes = int(ours[1]), int(ours[2])
+            run.hosts = {rank: str(rank * nodes // ranks) for rank in range(ranks)}
+            run.gpu = None if ours[3].strip() == "none" else ours[3].strip()
         elif titles := _TITLES.search(text):
             self._start_table(text[: titles.start()], text[titles.start() :])
         elif "Avg bus bandwidth" in text or "Out of bounds values" in text:
             self._streams.get(re.split("Avg bus|Out of", text)[0]).has_titles = False
-        elif not self._take_result(line, text):
+        elif not self._take_result(line, _OUR_REMARK.sub("", text)):
             return self._note_command(text)
         return True
 

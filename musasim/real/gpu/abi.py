@@ -9,6 +9,7 @@ TYPES = f"""
 typedef uintptr_t handle;
 typedef unsigned long long dptr;
 typedef struct {{ unsigned char bytes[{IPC_HANDLE_BYTES}]; }} ipc_handle;
+typedef struct {{ unsigned char bytes[128]; }} communicator_id;
 """
 
 # Each returns an error code. A `_v2` form is called by its plain name, and falls back to it.

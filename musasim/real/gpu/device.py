@@ -11,10 +11,12 @@ from musasim.interface.device import Device, DeviceProperties
 from musasim.interface.errors import MusasimError, UsageError
 from musasim.interface.kernel import Kernel
 from musasim.interface.memory import DeviceAllocation, HostAllocation
+from musasim.interface.rank import Rank
 from musasim.interface.resource import Resource
 from musasim.interface.stream import Stream
 from musasim.real.gpu.abi import Attribute
 from musasim.real.gpu.blas import VendorBlas, open_blas
+from musasim.real.gpu.collectives import VendorLibrary
 from musasim.real.gpu.driver import Context, Driver
 from musasim.real.gpu.functions import Modules
 from musasim.real.gpu.library import shared_ffi
@@ -48,6 +50,9 @@ class DriverDevice(Device):
     @cached_property
     def blas(self) -> VendorBlas | None:
         return open_blas(self.context)
+
+    def vendor_collectives(self, rank: Rank) -> VendorLibrary:
+        return VendorLibrary(self, rank)
 
     def free_memory(self) -> int:
         self._require_open()

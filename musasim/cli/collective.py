@@ -1,0 +1,137 @@
+"""`musasim collective`: nccl-tests' options, on hardware or a simulated cluster."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from typing import TYPE_CHECKING
+
+from musasim.cli.common import add_sim_options, command_parser, launch_options
+from musasim.interface.errors import UsageError, require_range
+
+if TYPE_CHECKING:
+    from musasim.perf.collectives.plan import Plan
+
+_DEFAULT_SIZES = {"dispatch": 7408, "combine": 14336}
+_TYPE_NAMES = {"float16": "half", "float32": "float", "float64": "double"}
+
+
+def main(argv: list[str]) -> int:
+    arguments = _parser().parse_args(argv)
+    from musasim import launch
+    from musasim.cli.collective_output import Json, Table
+    from musasim.perf.collectives import benchmark
+
+    profile = launch.profile_for(launch_options(arguments))
+    plan = _plan(arguments, simulated=profile is not None)
+    output = Json(plan) if arguments.json else Table(plan)
+    vendor = arguments.implementation and arguments.implementation == "vendor"
+    nodes, per_node = arguments.nodes, arguments.gpus_per_node
+    if per_node is None and arguments.ngpus != 1:
+        per_node = arguments.ngpus
+    for option, count in (("--nodes", nodes), ("--gpus-per-node", per_node)):
+        require_range(option, 1 if count is None else count, 1, 2**31)
+
+    if profile is None:
+        if arguments.rank_by_rank:
+            raise UsageError("--rank-by-rank needs the simulator; add --sim s5000")
+        if vendor and plan.algorithm:
+            raise UsageError("the vendor's library picks its own algorithm; drop --algorithm")
+        return int(not benchmark.on_hardware(plan, nodes, per_node, output, vendor=bool(vendor)))
+    cluster = profile, nodes or 1, per_node or profile.host.gpus
+    if not arguments.rank_by_rank:
+        benchmark.in_bulk(plan, *cluster, output, vendor=vendor, trace=arguments.trace)
+        return 0
+    if vendor:
+        raise UsageError("the vendor's library is simulated in bulk only; drop --rank-by-rank")
+    return int(not benchmark.on_simulated_ranks(plan, *cluster, output, arguments.trace))
+
+
+def _plan(arguments: argparse.Namespace, *, simulated: bool) -> Plan:
+    from musasim.perf.collectives.plan import Plan, size_range
+    from musasim.perf.collectives.routing import Routing
+    from musasim.perf.collectives.task import operation_for
+
+    operation = operation_for(arguments.operation)
+    usual = _DEFAULT_SIZES.get(operation, 32 << 20)
+    first, last = arguments.minbytes, arguments.maxbytes
+    first = min(usual, usual if last is None else last) if first is None else first
+    last = max(usual if operation not in _DEFAULT_SIZES else 0, first) if last is None else last
+    # A simulation has nothing to warm up, and repeats itself.
+    iterations, warmups = (1, 0) if simulated else (20, 1)
+    iterations = iterations if arguments.iters is None else arguments.iters
+    return Plan(
+        operation=operation,
+        sizes=size_range(first, last, arguments.stepbytes, arguments.stepfactor),
+        algorithm=arguments.algorithm,
+        dtype=_TYPE_NAMES.get(arguments.datatype, arguments.datatype),
+        reduction=arguments.op,
+        root=arguments.root,
+        routing=Routing(
+            tokens=arguments.tokens,
+            top_k=arguments.top_k,
+            experts=arguments.experts,
+            skew=arguments.skew,
+        ),
+        seed=arguments.seed,
+        iterations=iterations * arguments.agg_iters,
+        warmups=warmups if arguments.warmup_iters is None else arguments.warmup_iters,
+        check=arguments.check > 0,
+        average=arguments.average,
+    )
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d{1,9})?) ?([KMGT]?)(?:i?B)?", text.strip(), re.I)
+    if match is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size; write it like 8, 64K or 1G")
+    return int(float(match[1]) * 1024 ** " KMGT".index(match[2].upper() or " "))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = command_parser("collective", "Time a collective, with nccl-tests' options.")
+    add = parser.add_argument
+    add(
+        "operation",
+        help="all_reduce, all_gather, reduce_scatter, broadcast, reduce, alltoall, sendrecv, "
+        "dispatch or combine",
+    )
+    add("--nodes", type=int, metavar="N", help="servers (1, or the launcher's)")
+    add("--gpus-per-node", type=int, metavar="G", help="ranks on each (simulated: all its GPUs)")
+    add(
+        "--algorithm",
+        choices=("ring", "tree", "direct", "hierarchical"),
+        help="by default the fastest at each size",
+    )
+    add(
+        "--implementation",
+        choices=("musasim", "vendor"),
+        help="ours, or MCCL or NCCL (ours; simulated, the vendor's if the profile describes it)",
+    )
+    add("--rank-by-rank", action="store_true", help="simulate each rank and its data, not in bulk")
+
+    add = parser.add_argument_group("as in nccl-tests").add_argument
+    add("-b", "--minbytes", type=_size, metavar="SIZE", help="first size (32M); K is 1024")
+    add("-e", "--maxbytes", type=_size, metavar="SIZE", help="last size (32M)")
+    add("-i", "--stepbytes", type=_size, metavar="SIZE", default=1 << 20, help="increment (1M)")
+    add("-f", "--stepfactor", type=float, metavar="FACTOR", default=1, help="in place of -i")
+    add("-g", "--ngpus", type=int, metavar="G", default=1, help="above 1, as --gpus-per-node")
+    add("-n", "--iters", type=int, metavar="N", help="timed iterations (20; simulated, 1)")
+    add("-m", "--agg_iters", type=int, metavar="N", default=1, help="multiplies -n")
+    add("-w", "--warmup_iters", type=int, metavar="N", help="untimed ones (1; simulated, 0)")
+    add("-d", "--datatype", metavar="TYPE", default="float", help="such as half or int32 (float)")
+    add("-o", "--op", choices=("sum", "prod", "max", "min"), default="sum", help="reduction (sum)")
+    add("-r", "--root", type=int, metavar="RANK", default=0, help="of broadcast and reduce (0)")
+    add("-c", "--check", type=int, metavar="N", default=1, help="0 skips the check of the values")
+    add("-a", "--average", type=int, choices=range(4), help="rank 0, mean, least or greatest time")
+    add("-t", "--nthreads", type=int, choices=(1,), help="each rank is a process")
+    add("-z", "--blocking", type=int, choices=(0,), help="its default alone")
+    add("-G", "--cudagraph", type=int, choices=(0,), help="its default alone")
+
+    add = parser.add_argument_group("dispatch and combine (a size is one token's)").add_argument
+    add("--tokens", type=int, metavar="N", default=128, help="on each rank (128)")
+    add("--top-k", type=int, metavar="K", default=8, help="experts for each token (8)")
+    add("--experts", type=int, metavar="N", help="in all (about 256, and as many on each rank)")
+    add("--skew", type=float, default=0.0, help="Zipf's exponent of the experts' popularity (0)")
+    add_sim_options(parser)
+    return parser

@@ -1,0 +1,132 @@
+"""What a collective row says of its job and its hardware."""
+
+from __future__ import annotations
+
+import re
+from math import inf
+from typing import NamedTuple
+
+from musasim.hardware.loading import built_in_names, load_profile
+from musasim.hardware.profile import Profile, Provenance
+from musasim.hardware.schema import field_for
+from musasim.perf.collectives.plan import Plan
+from musasim.perf.collectives.routing import Routing
+from musasim.perf.collectives.task import ALGORITHMS, MOE, Task
+from musasim.perf.measurements.rows import CollectiveRow
+
+# The makers' rates one way: a GPU's through a switch, or a pair's in a mesh. Efficiencies are
+# fitted beside them, so they need only be ceilings. The first pattern that matches is used.
+_GPU_LINKS = {
+    r"[AH]800": ("switch", 200e9),
+    r"NVLink ?5|G?B[23]00": ("switch", 900e9),
+    r"NVLink ?4|G?H[12]00|H20\b": ("switch", 450e9),
+    r"NVLink ?3|A100": ("switch", 300e9),
+    r"NVLink ?2|V100": ("switch", 150e9),
+    r"MI35\d": ("mesh", 77e9),
+    r"xGMI|MI3\d\d": ("mesh", 64e9),
+}
+_UNKNOWN_LINKS = ("switch", 900e9)
+# Where the rows are of another GPU, nothing but the wire is known to hold its traffic back.
+_NO_KNOWN_LIMIT = {
+    **dict.fromkeys(("pcie.rate", "gpu.rdma_rate", "gpu.misaligned_write_rate"), inf),
+    **dict.fromkeys(("nic.fetch_window", "nic.fetch_window_per_qp", "nic.message_rate"), inf),
+    **{"gpu.misaligned_read_cost": 1.0, "nic.qp_message_time": 0.0, "nic.mtu": 4096},
+    **{"nic.latency": 0.5e-6, "fabric.kind": "switch"},
+}
+_USUAL_GPUS = 8
+
+
+class Job(NamedTuple):
+    operation: str
+    nbytes: int
+    nodes: int
+    per_node: int
+    algorithm: str | None
+    routing: tuple[int, int, int | None, float]
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.per_node
+
+    def task(self) -> Task:
+        tokens, top_k, experts, skew = self.routing
+        routing = Routing(tokens=tokens, top_k=top_k, experts=experts, skew=skew)
+        plan = Plan(operation=self.operation, sizes=(self.nbytes,), dtype="uint8", routing=routing)
+        return plan.task(self.nbytes, self.ranks, self.per_node)
+
+
+def job_of(row: CollectiveRow) -> Job | None:
+    """None where there is no model, as for DeepEP's throughput kernels, which merge tokens."""
+    operation = (row.operation or "").removeprefix("ll_")
+    ranks = row.ranks or (row.nodes or 1) * (row.gpus_per_node or 0)
+    per_node = row.gpus_per_node or (ranks // row.nodes if row.nodes else min(ranks, _USUAL_GPUS))
+    notes = dict(re.findall(r"(\w+)=([\w.]+)", row.notes or ""))
+    if (
+        operation not in ALGORITHMS
+        or row.metric not in ("time", "busbw", "algbw")
+        or not (row.bytes and ranks and 0 < per_node <= 64)
+        or ranks % per_node
+        or "topk_groups" in notes
+    ):
+        return None
+    if notes.get("path") == "rdma_only":
+        per_node = 1
+    # `ring` in a note is a library's, with many channels: like any of ours, it fills the links.
+    algorithm = row.algorithm if row.algorithm in ALGORITHMS[operation] else None
+    try:
+        routing = (
+            *(int(notes.get("tokens", 128)), int(notes.get("topk", 8))),
+            *(int(notes.get("experts", 0)) or None, float(notes.get("skew", 0))),
+        )
+    except ValueError:
+        return None
+    algorithm = "direct" if operation in MOE else algorithm
+    return Job(operation, row.bytes, ranks // per_node, per_node, algorithm, routing)
+
+
+def stated_hardware(profile: Profile, row: CollectiveRow) -> dict[str, object]:
+    values: dict[str, object] = {}
+    job = job_of(row)
+    gpus = row.gpus_per_node or (job.per_node if job else 1)
+    if gpus > profile.host.gpus:
+        values["host.gpus"] = gpus
+    if row.nic_gbps:
+        # The model gives each GPU one NIC, so that stands for the GPU's share of them all.
+        nics = row.nics_per_node or gpus
+        values["nic.link_rate"] = row.nic_gbps * 1e9 / 8 * nics / max(gpus, min(nics, _USUAL_GPUS))
+    if _is_another_gpu(profile, row) and (links := _links(row)):
+        values["mtlink.kind"], values["mtlink.rate"] = links
+    return values
+
+
+def other_hardware(base: Profile, row: CollectiveRow) -> Profile:
+    """The base, less whatever a built-in profile says of a GPU that the row was not measured on."""
+    if not _is_another_gpu(base, row) or not row.gpu:
+        return base
+    kind, rate = _links(row) or _UNKNOWN_LINKS
+    values = _NO_KNOWN_LIMIT | {"mtlink.kind": kind, "mtlink.rate": rate, "gpu.name": row.gpu}
+    if "infiniband" in (row.notes or "").lower():
+        values["nic.protocol"] = "ib"
+    shipped = [load_profile(name) for name in built_in_names()]
+
+    def is_shipped(key: str) -> bool:
+        return any(base.origin(key) == each.origin(key) for each in shipped)
+
+    origin = Provenance("assumed", f"usual for a server of {row.gpu}")
+    base = base.with_values({key: values[key] for key in filter(is_shipped, values)}, origin)
+    # A profile that extends another cannot drop its values, so they are set back to no cost.
+    inherited = [key for key in base.provenance if key.startswith("library.") and is_shipped(key)]
+    return base.with_values({key: field_for(key).default for key in inherited}, origin)
+
+
+def _is_another_gpu(profile: Profile, row: CollectiveRow) -> bool:
+    names = (
+        set(re.findall(r"[a-z]*\d{2,}", name.lower())) for name in (profile.gpu.name, row.gpu or "")
+    )
+    same = row.gpu == profile.gpu.name or set.intersection(*names)
+    return bool(row.gpu or row.intra_link) and not same
+
+
+def _links(row: CollectiveRow) -> tuple[str, float] | None:
+    text = f"{row.intra_link or ''} {row.gpu or ''}"
+    return next((links for name, links in _GPU_LINKS.items() if re.search(name, text, re.I)), None)

@@ -1,0 +1,1 @@
+"""Collectives: their schedules, running them on ranks, and timing them."""

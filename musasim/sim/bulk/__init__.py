@@ -1,0 +1,1 @@
+"""Solves a collective's schedule for a whole cluster at once, with NumPy."""
