@@ -124,7 +124,7 @@ def measure(name: str, batch: int, arguments: argparse.Namespace, ready: Any, gp
             feeds = {f"input{number}": x.numpy() for number, x in enumerate(inputs)}
             paths = export(name, model, inputs, Path(folder))
             expected = {path: by_onnxruntime(path, feeds) for path in set(paths.values())}
-            theirs = peers(model, inputs, arguments.compile and name in TARGETED)
+            theirs = peers(model, inputs, arguments.compile and result.target > 0)
             ours = {
                 kind: ops.Model(rank, path, precision="fp16" if kind == "fp16" else "fp32")
                 for kind, path in paths.items()
