@@ -5,6 +5,7 @@ call. The guest has rxe0 (192.0.2.1) and rxe1 (192.0.2.2), and no way out. It se
 files, but only what it writes under `cwd` comes back.
 """
 
+import compileall
 import os
 import re
 import shutil
@@ -26,6 +27,8 @@ def run(*command, cwd=ROOT, env=None, timeout=600):
     """The finished command, with its output as text. Skips where the guest cannot start."""
     if not shutil.which("dpkg"):
         unavailable("the Soft-RoCE guest needs Debian on amd64")
+    # Python compiles so slowly there that it must find its bytecode ready.
+    compileall.compile_dir(ROOT / "musasim", quiet=1)
     settings = {_MARKER: "1", "RXE_VM_TIMEOUT": str(timeout)}
     done = subprocess.run(
         [ROOT / "scripts" / "rxe-vm", "--", *map(str, command)],
