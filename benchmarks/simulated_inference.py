@@ -59,9 +59,8 @@ def main() -> int:
         ratio = time_taken / best["onnxruntime"]
         target = f", at most {TARGETS[name]:g}x wanted" if name in TARGETS else ""
         missed |= ratio > TARGETS.get(name, 1)
-        print(
-            f"{name}: {time_taken * 1e3:.1f} ms, {ratio:.2f}x{target} (first run {first[name] * 1e3:.0f} ms)"
-        )
+        at_first = f"first run {first[name] * 1e3:.0f} ms"
+        print(f"{name}: {time_taken * 1e3:.1f} ms, {ratio:.2f}x{target} ({at_first})")
     return int(missed)
 
 

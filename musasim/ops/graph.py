@@ -112,7 +112,10 @@ class Graph:
 
 def refuse_missing(model: object, missing: Collection[str], advice: str) -> None:
     """One error for all that a model needs and we lack."""
-    if listed := ", ".join(sorted(missing)):
+    if missing:
+        listed = ", ".join(
+            name if name and name.isprintable() else repr(name) for name in sorted(missing)
+        )
         raise UnsupportedError(f"{model} needs what musasim lacks: {listed}. {advice}")
 
 

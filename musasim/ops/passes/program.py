@@ -66,9 +66,10 @@ class Program:
         self.outputs = [new if value is old else value for value in self.outputs]
         dropped = self._drop_unused(old)
         nodes = tuple(dict.fromkeys(node for step in dropped[::-1] for node in step.nodes))
-        # A dropped step may have only finished the work of a node whose own step stays.
+        # A dropped view may have only finished the work of a node whose own step stays.
         feeding = {value.step for step in added for value in step.operands}.difference(added)
         kept = {node for step in feeding if step for node in step.nodes}
+        kept -= {node for step in dropped if not step.operator.view for node in step.nodes}
         for step in added:
             step.nodes = step.nodes or tuple(node for node in nodes if node not in kept) or nodes
 

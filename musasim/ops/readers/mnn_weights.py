@@ -129,7 +129,7 @@ class OpWeights:
             indices = np.packbits(spread, axis=1).ravel() >> (8 - bits)
         if indices[:count].max(initial=0) >= entries:
             raise self._damaged("point outside their table")
-        return np.sort(table.view(INT8))[indices[:count]]
+        return np.sort(table.view(INT8)).take(indices[:count])
 
     def _sizes(self) -> list[int]:
         return [*self._external[1:], 0, 0, 0]

@@ -423,3 +423,48 @@ def test_it_agrees(run, name, data):
         tolerance = TOLERANCES.get(theirs.dtype.name, 0)
         scale = np.abs(theirs[np.isfinite(theirs)], dtype=float).max(initial=1)
         np.testing.assert_allclose(ours, theirs, tolerance, tolerance * scale, strict=True)
+
+
+def contributed_operators():
+    """What onnxruntime's optimiser and quantiser write, in its own domain."""
+    g, random = Builder(opset=17), np.random.default_rng(0)
+    x, row = g.feed(random.standard_normal((2, 3, 8), np.float32)), random.random(8, np.float32)
+    images = g.feed(random.integers(0, 256, (1, 2, 4, 4), np.uint8))
+    matrix, zero = random.integers(-60, 60, (8, 8), np.int8), np.uint8(100)
+    coded, result = (images, 0.03125, zero), (0.0625, zero)
+    rows = (g.Reshape(images, [4, 8]), 0.03125, zero)
+    calls = [
+        ("Gelu", [x], {}),
+        ("BiasGelu", [x, row], {}),
+        ("FastGelu", [x, row], {}),
+        ("QuickGelu", [x], {}),
+        ("SkipLayerNormalization", [x, g.Relu(x), row, row, row], {"epsilon": 1e-3}),
+        ("DynamicQuantizeMatMul", [x, matrix, row, np.zeros(8, np.int8), row], {}),
+        ("MatMulIntegerToFloat", [rows[0], matrix, 0.5, row, zero], {}),
+        (
+            "QGemm",
+            [*rows, matrix, 0.015625, np.int8(0), np.arange(8, dtype=np.int32), *result],
+            {"transB": 1},
+        ),
+        ("QLinearAdd", [*coded, *coded, *result], {}),
+        ("QLinearMul", [*coded, *coded, *result], {}),
+        ("QLinearSigmoid", [*coded, *result], {}),
+        ("QLinearLeakyRelu", [*coded, *result], {"alpha": 0.3}),
+        ("QLinearAveragePool", [*coded, *result], {"kernel_shape": [3, 3]}),
+        ("QLinearGlobalAveragePool", [*coded, *result], {"channels_last": 1}),
+        ("QuantizeLinear", [x, *result], {}),
+        ("DequantizeLinear", [*coded], {}),
+    ]
+    outputs = [g.node(kind, *inputs, domain="com.microsoft", **how) for kind, inputs, how in calls]
+    return g, [*outputs, g.SimplifiedLayerNormalization(x, row)]
+
+
+def test_onnxruntimes_own_operators_agree(run):
+    g, outputs = contributed_operators()
+    model = g.model(*outputs)
+    for name, ours, theirs in zip(
+        outputs, run(model, g.feeds), by_onnxruntime(model, g.feeds), strict=True
+    ):
+        # A quantised result may round a half the other way.
+        tolerance = 1 if theirs.dtype == np.uint8 else 1e-4
+        np.testing.assert_allclose(ours, theirs, 1e-5, tolerance, err_msg=name, strict=True)

@@ -73,6 +73,16 @@ def test_a_residual_block_is_one_convolution(steps, kind, name, bias):
     assert steps(g, g.Relu(g.Add(y, x))) == [name]
 
 
+def test_a_fused_step_names_the_nodes_that_it_does(simulated):
+    g = Builder()
+    x = g.feed(normal(1, 8, 4, 4))
+    for _ in range(2):
+        x = g.Relu(g.Conv(x, normal(8, 8, 1, 1)))
+    with ops.Model(simulated, g.model(x), precision="fp16") as model:
+        kinds = [s.kinds for s in model.plan(g.feeds).profile() if s.operator == "conv"]
+    assert kinds == [("Conv", "Relu")] * 2
+
+
 def test_a_batch_norm_leaves_no_weights_of_its_own(simulated):
     g = Builder()
     y = g.Conv(g.feed(normal(1, 64, 1)), normal(64, 64, 1))

@@ -189,6 +189,12 @@ def test_timing_reads_no_weight(external):
         assert model.plan({"x": X}).time() > 0
 
 
+def test_a_nameless_operator_is_missing_too():
+    g = Builder()
+    with pytest.raises(musasim.UnsupportedError, match="lacks: ''"):
+        read_model(g.model(g.node("", g.feed(X))))
+
+
 def test_a_file_past_the_limit_is_not_read(tmp_path):
     with (tmp_path / "m.onnx").open("wb") as file:
         file.truncate(2**31)
