@@ -14,7 +14,7 @@ from musasim.ops.values import Value
 def optimise(outputs: Sequence[Value], *, float16: bool) -> Program:
     program = Program(outputs)
     # These look for the small steps that the model's file has, so they come before any fusion.
-    program.rewrite(folding.simplify)
+    program.rewrite(folding.simplify, attention.transpose_unflattened)
     recognise(program)
     program.rewrite(folding.fold_into_convolution, attention.scale_after_product)
     program.rewrite(fusion.inline_scalars, fusion.fuse_elementwise)

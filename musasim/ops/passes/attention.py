@@ -9,13 +9,30 @@ from musasim.ops.kernels import expr as ex
 from musasim.ops.kernels.expr import Expr
 from musasim.ops.kernels.matrix import can_fuse_attention
 from musasim.ops.operators.elementwise import ELEMENTWISE, scalar_of
-from musasim.ops.operators.movement import TRANSPOSE, concat, reshape, slice_, transpose
+from musasim.ops.operators.movement import RESHAPE, TRANSPOSE, concat, reshape, slice_, transpose
 from musasim.ops.operators.products import ATTENTION, MATMUL
 from musasim.ops.operators.reductions import SOFTMAX
 from musasim.ops.passes.fusion import renumbered
 from musasim.ops.passes.program import Program, either_order, made_by
 from musasim.ops.registry import Operand
 from musasim.ops.values import Step, Value
+
+
+def transpose_unflattened(program: Program, step: Step) -> Operand | None:
+    """PyTorch joins the keys' leading axes round their transposition, which would take a copy."""
+    swap = made_by(step.inputs[0], TRANSPOSE) if step.operator is RESHAPE else None
+    joining = made_by(swap.inputs[0], RESHAPE) if swap else None
+    if swap is None or joining is None or swap.attributes["perm"] != (0, 2, 1):
+        return None
+    x = joining.operands[0]
+    if x.shape[-2:] != joining.outputs[0].shape[-2:]:
+        return None
+    fits = step.outputs[0].shape == (*x.shape[:-2], x.shape[-1], x.shape[-2])
+    return _swapped(x) if fits else None
+
+
+def _swapped(x: Value) -> Operand:
+    return transpose(x, [*range(x.ndim - 2), -1, -2])
 
 
 def scale_after_product(program: Program, step: Step) -> Operand | None:
@@ -53,7 +70,7 @@ def fuse_attention(program: Program, step: Step) -> Operand | None:
     if not product or not over_keys or not program.has_one_user(scores):
         return None
     q, keys, *masks = product.operands
-    k = transpose(keys, [*range(keys.ndim - 2), -1, -2])
+    k = _swapped(keys)
     if not q.dtype == k.dtype == v.dtype or not can_fuse_attention(v.dtype, k.shape, v.shape):
         return None
     epilogue: Expr = step.attributes["epilogue"]

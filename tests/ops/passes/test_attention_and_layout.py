@@ -64,6 +64,8 @@ def unguarded(g, q, k):
 
 
 def pytorch(g, q, k):
+    flat = g.Reshape(g.Transpose(k, perm=[0, 1, 3, 2]), [BATCH * HEADS, TOKENS, -1])
+    k = g.Reshape(g.Transpose(flat, perm=[0, 2, 1]), [BATCH, HEADS, -1, TOKENS])
     weights = unguarded(g, q, k)
     return g.Where(g.IsNaN(weights), 0.0, weights)
 
