@@ -45,12 +45,19 @@ def main(argv: list[str]) -> int:
                 results.append(found)
 
     records = [row.record() | {"bottleneck": bound} for row, bound in results]
+    if profile:
+        from musasim.perf.calibration.gpu.model import MODEL
+
+        for record, (row, _) in zip(records, results, strict=True):
+            record["extrapolated"] = not MODEL.is_inside(profile, row)
     if arguments.json:
         print_json(records, simulated=profile is not None, backend=rank.backend)
         return 0
     print(f"{BACKEND_LABELS[rank.backend]} {device}", file=sys.stderr)
     titles = ["kind", "op", "shape", "dtype", ">bytes", ">us", ">GB/s", "bound"]
     print_table(titles, [_cells(row, bound) for row, bound in results])
+    if outside := sum(bool(record.get("extrapolated")) for record in records):
+        print(f"{outside} of {len(records)} are extrapolations from the profile.", file=sys.stderr)
     return 0
 
 

@@ -8,8 +8,11 @@ from typing import NamedTuple
 from musasim.hardware.links import Demands, Kind
 from musasim.hardware.parameters import Gpu, Implementation
 from musasim.hardware.profile import Profile
+from musasim.hardware.rdma import soft_maximum
 from musasim.hardware.topology import Topology
 from musasim.interface.kernel import Cost
+
+_IDEAL = Implementation()
 
 
 class GpuWork(NamedTuple):
@@ -22,27 +25,35 @@ class GpuWork(NamedTuple):
 
 
 def kernel_work(profile: Profile, cost: Cost, gpu: int = 0) -> GpuWork:
-    chip = profile.gpu
-    code = _implementation(profile, cost.implementation)
-    efficiency = code.matrix_efficiency if cost.matrix else code.vector_efficiency
-    busy = cost.operations / (peak_rate(chip, cost) * efficiency)
+    chip, code = profile.gpu, implementation_of(profile, cost.implementation)
+    busy = (
+        cost.operations / (peak_rate(chip, cost) * _efficiency(code, cost))
+        + cost.reloads / code.reload_rate
+        + cost.tiles * code.tile_time / chip.processors
+    )
     # A last wave of tiles that leaves processors idle takes as long as a full one.
     waves = cost.tiles / chip.processors
-    compute = busy * math.ceil(waves) / waves if waves else busy
-    cached = cost.bytes <= chip.cache
-    bandwidth = chip.cache_bandwidth if cached else chip.memory_bandwidth * code.memory_efficiency
-    memory = cost.bytes / bandwidth
+    compute = (busy * math.ceil(waves) / waves if waves else busy) + cost.depth * code.depth_time
 
-    times = {
-        "launch": chip.kernel_latency,
-        "cache" if cached else "memory": memory,
-        "compute": compute,
-    }
+    missed = _miss_share(chip, cost.bytes)
+    from_memory = cost.bytes * missed / (chip.memory_bandwidth * code.memory_efficiency)
+    from_cache = cost.bytes * (1 - missed) / (chip.cache_bandwidth * code.cache_efficiency)
+    memory = from_memory + from_cache
+
+    latency = chip.kernel_latency + code.latency
+    times = {"launch": latency, "memory" if missed > 0.5 else "cache": memory, "compute": compute}
     demands: Demands = {Kind.GPU_PROCESSORS + gpu: busy}
     if chip.memory_bandwidth < math.inf:
         demands[Kind.GPU_MEMORY + gpu] = memory * chip.memory_bandwidth
     bound = max(times, key=times.__getitem__)
-    return GpuWork(chip.kernel_latency, max(memory, compute), bound, demands)
+    return GpuWork(latency, soft_maximum(memory, compute, code.overlap), bound, demands)
+
+
+def implementation_of(profile: Profile, name: str) -> Implementation:
+    """An unknown `a-b` is taken to be like `a`, and in the end like our general kernels."""
+    while name and name not in profile.implementation:
+        name = name.rpartition("-")[0]
+    return profile.implementation.get(name or "musasim", _IDEAL)
 
 
 def peak_rate(chip: Gpu, cost: Cost) -> float:
@@ -83,6 +94,17 @@ def copy_work(
     return GpuWork(chip.copy_latency, seconds, "PCIe", demands)
 
 
-def _implementation(profile: Profile, name: str) -> Implementation:
-    known = profile.implementation
-    return known.get(name) or known.get("musasim") or Implementation()
+def _efficiency(code: Implementation, cost: Cost) -> float:
+    if not cost.matrix:
+        return code.vector_efficiency
+    return min(
+        1.0, code.matrix_efficiency * (code.eight_bit_factor if "8" in cost.precision else 1)
+    )
+
+
+def _miss_share(chip: Gpu, nbytes: float) -> float:
+    """A logistic curve over the logarithm of the working set."""
+    if not chip.cache:
+        return 1.0
+    beyond = math.log(max(nbytes, 1) / (chip.cache * chip.cache_reach))
+    return (1 + math.tanh(chip.cache_edge * beyond / 2)) / 2

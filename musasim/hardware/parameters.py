@@ -187,6 +187,7 @@ class Library(Section, frozen=True, kw_only=True):
     overlap: Annotated[Fraction, about("how far steps in and between servers overlap")] = 0.0
     ramp_size: Annotated[Amount, about("the buffer that moves at half of the full rate")] = 0.0
     ramp_power: Annotated[Share, about("how steeply larger buffers near the full rate")] = 0.5
+    ramp_floor: Annotated[Fraction, about("share of the full rate that any buffer gets")] = 0.0
     knee: Annotated[Factor, about("1: fixed and per-byte times add; more: they overlap")] = 1.0
 
 

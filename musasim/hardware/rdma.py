@@ -156,7 +156,7 @@ def _pace(
         gap = source.send_gap * size / (size + nic.send_gap_size)
     if max(own, gap) / qps > seconds:
         limit = "QP message rate"
-    return _soft_maximum(seconds + gap / qps, own / qps, nic.knee), limit
+    return soft_maximum(seconds + gap / qps, own / qps, nic.knee), limit
 
 
 def wire_bytes(nic: Nic, message: Message) -> tuple[float, float]:
@@ -235,7 +235,7 @@ def _memory(topology: Topology, end: End) -> MemoryPort:
     return topology.profile.host if end.gpu is None else topology.profile.gpu
 
 
-def _soft_maximum(first: float, second: float, sharpness: float) -> float:
+def soft_maximum(first: float, second: float, sharpness: float) -> float:
     """Two stages of a pipeline overlap imperfectly when their times are alike."""
     longer, shorter = max(first, second), min(first, second)
     if not shorter:

@@ -63,6 +63,10 @@ class Cost:
     """Whether they run on the matrix units."""
     tiles: int = 0
     """How many equal pieces the operations come in, a processor each; 0 if finely divisible."""
+    depth: float = 0
+    """How many terms a tile adds up one after another, however many processors are idle."""
+    reloads: float = 0
+    """Bytes that the tiles fetch, each for itself, from the cache."""
     implementation: str = "musasim"
     """Whose code it is: efficiency belongs to an implementation, not to the chip."""
 

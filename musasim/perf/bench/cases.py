@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
-KINDS = ("launch", "copy", "p2p", "elementwise", "reduce", "gemm", "conv", "attention")
+COPIES = ("copy", "p2p")
 HOST_COPIES = ("h2d_pinned", "d2h_pinned", "h2d_pageable", "d2h_pageable")
 
 

@@ -56,6 +56,8 @@ class Trial(NamedTuple):
     """Trials with one name are pooled."""
     fitted: Sequence[Measurement]
     unseen: Sequence[Measurement]
+    base: Profile | None = None
+    """Where to start, if the built-in profile has seen the unseen rows."""
 
 
 class Expectation(NamedTuple):

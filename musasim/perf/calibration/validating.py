@@ -19,6 +19,7 @@ from musasim.perf.measurements.rows import Measurement
 
 # Up to so many published rows are predicted the long way, by running the benchmarks.
 _MOST_RUNS = 32
+POOLED = "all of these"
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ def compare_published(
 
 
 def run_trial(trial: Trial) -> list[Comparison]:
-    profile = calibrate(trial.fitted, assess=False).profile
+    profile = calibrate(trial.fitted, trial.base, assess=False).profile
     return [
         Comparison(found.row, found.prediction, trial.name, fitted, found.extrapolated)
         for rows, fitted in ((trial.fitted, True), (trial.unseen, False))
@@ -114,12 +115,16 @@ def run_trial(trial: Trial) -> list[Comparison]:
 
 
 def summarise(results: Iterable[Comparison]) -> dict[tuple[str, str, bool], Errors]:
-    """By dataset, basis, and whether the rows were fitted."""
+    """By dataset, basis, and whether the rows were fitted. A basis of several datasets is pooled."""
     groups: dict[tuple[str, str, bool], list[float]] = {}
     for result in results:
         if result.error is not None:
             key = result.row.dataset or "", result.basis or "", result.fitted
             groups.setdefault(key, []).append(result.error)
+    for basis, fitted in dict.fromkeys(key[1:] for key in groups):
+        parts = [misses for key, misses in groups.items() if key[1:] == (basis, fitted)]
+        if len(parts) > 1:
+            groups[POOLED, basis, fitted] = [miss for part in parts for miss in part]
     return {key: errors for key, misses in groups.items() if (errors := Errors.of(misses))}
 
 

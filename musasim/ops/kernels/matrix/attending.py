@@ -200,6 +200,8 @@ def fused_attention(ctx: Context, problem: Attention, block: Block) -> None:
             precision=q.dtype.name if block.fragment else FLOAT32.name,
             matrix=block.fragment is not None,
             tiles=blocks,
+            depth=keys,
+            implementation="musasim-tiled-attention",
         ),
         largest_index=max(q.size, k.size, v.size, out.size),
         grid=blocks,

@@ -109,7 +109,12 @@ def depthwise_convolution(ctx: Context, product: Product, patch: Patch) -> None:
         finish=finish,
         sums=product.sums,
         compute=compute,
-        cost=Cost(bytes=product.bytes, operations=product.operations, precision=product.sums.name),
+        cost=Cost(
+            bytes=product.bytes,
+            operations=product.operations,
+            precision=product.sums.name,
+            implementation="musasim-depthwise",
+        ),
         largest_index=product.largest_index,
         grid=grid_for(ctx.properties, count, THREADS),
         block=THREADS,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from musasim.interface.kernel import Cost
 from musasim.ops.context import Context
 from musasim.ops.kernels.layout import ceil_div
@@ -37,6 +39,7 @@ def tiled_product(ctx: Context, product: Product, tiling: Tiling) -> None:
     bands = ceil_div(down, BAND) if across > BAND else down
     band = ceil_div(down, bands)
     blocks, steps = tiling.blocks(product), ceil_div(product.depth, tiling.k)
+    family = "convolution" if math.prod(product.taps) > 1 else "product"
     precision = product.a.dtype if tiling.fragment else product.sums
     launch(
         ctx,
@@ -66,6 +69,9 @@ def tiled_product(ctx: Context, product: Product, tiling: Tiling) -> None:
             precision="int8" if precision.itemsize == 1 else precision.name,
             matrix=tiling.fragment is not None,
             tiles=blocks,
+            depth=steps * tiling.k / tiling.slices,
+            reloads=blocks * (tiling.m + tiling.n) * steps * tiling.k * product.a.dtype.itemsize,
+            implementation=f"musasim-tiled-{family if tiling.fragment else 'plain'}",
         ),
         largest_index=product.largest_index,
         grid=product.batches * bands * band * across,

@@ -1,0 +1,1 @@
+"""GPU rows: launches, copies, operators and products."""

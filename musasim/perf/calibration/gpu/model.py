@@ -1,0 +1,227 @@
+"""GPU rows, for calibrate, validate and check."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+
+from msgspec import structs
+
+from musasim.hardware.loading import load_profile
+from musasim.hardware.profile import Profile, Provenance
+from musasim.hardware.schema import field_for
+from musasim.interface.kernel import Cost
+from musasim.perf.bench import OURS, as_row
+from musasim.perf.bench.cases import all_cases
+from musasim.perf.calibration.contract import (
+    Experiment,
+    Point,
+    Prediction,
+    Predictor,
+    RowModel,
+    Trial,
+    Unknown,
+)
+from musasim.perf.calibration.gpu.work import Work, work_of
+from musasim.perf.measurements.rows import GpuRow
+
+_BUILT_IN = {"S5000": "s5000", "S4000": "s4000", "H100": "h100"}
+_GUESS = Provenance("assumed", "a first guess, which the measurements did not move")
+_RATE = 1e8, 1e14
+_MOMENT = 1e-8, 1e-3
+
+# Each parameter's bounds, and where a fit starts if the profile says nothing of it.
+_OF_THE_CHIP = {
+    "gpu.kernel_latency": (*_MOMENT, 2e-6),
+    "gpu.cache_bandwidth": (*_RATE, 3e12),
+    "gpu.cache_reach": (0.1, 4, 1.0),
+    "gpu.cache_edge": (1, 30, 6.0),
+}
+_OF_THE_HOST = {
+    "gpu.launch_time": (*_MOMENT, 5e-6),
+    "gpu.graph_launch_time": (*_MOMENT, 1e-5),
+    "gpu.copy_latency": (*_MOMENT, 5e-6),
+    "gpu.sync_latency": (*_MOMENT, 2e-6),
+    "gpu.pinned_to_device": (*_RATE, 5e10),
+    "gpu.pinned_from_device": (*_RATE, 5e10),
+    "gpu.pinned_both_ways": (*_RATE, 1e11),
+    "gpu.pageable_to_device": (*_RATE, 1e10),
+    "gpu.pageable_from_device": (*_RATE, 1e10),
+    "mtlink.copy_efficiency": (0.01, 1, 0.8),
+    "mtlink.latency": (*_MOMENT, 5e-6),
+}
+_OF_THE_CODE = {
+    "memory_efficiency": (0.01, 1, 0.8),
+    "cache_efficiency": (0.01, 1, 1.0),
+    "vector_efficiency": (0.001, 1, 0.6),
+    "matrix_efficiency": (0.001, 1, 0.6),
+    "eight_bit_factor": (0.1, 10, 1.0),
+    "latency": (*_MOMENT, 1e-6),
+    "tile_time": (1e-9, 1e-4, 2e-7),
+    "depth_time": (1e-11, 1e-7, 3e-9),
+    "reload_rate": (*_RATE, 1e13),
+    "overlap": (1, 20, 3.0),
+}
+_TARGETED = {"copy": "copy", "p2p": "copy", "elementwise": "elementwise", "gemm": "gemm"}
+
+
+class GpuModel(RowModel[GpuRow]):
+    def predict(self, profile: Profile, rows: Sequence[GpuRow]) -> Sequence[Prediction | None]:
+        return self.predictor(profile, rows)(profile)
+
+    def predictor(self, profile: Profile, rows: Sequence[GpuRow]) -> Predictor:
+        works = [work_of(profile, row) for row in rows]
+        pairs = list(zip(rows, works, strict=True))
+        return lambda trial: [work and _prediction(trial, row, work) for row, work in pairs]
+
+    def point(self, row: GpuRow) -> Point | None:
+        size = row.bytes or math.prod(map(int, re.findall(r"\d+", row.shape or "")))
+        return Point(f"{row.implementation or OURS} {row.kind}", size)
+
+    def describe(self, row: GpuRow) -> str:
+        size = row.shape or (row.bytes and f"{row.bytes} B")
+        return " ".join(filter(None, (row.implementation, row.op, size or None, row.dtype)))
+
+    def built_in(self, row: GpuRow) -> str | None:
+        name = (row.gpu or "").upper()
+        return next((profile for card, profile in _BUILT_IN.items() if card in name), None)
+
+    def fittable(self, rows: Sequence[GpuRow]) -> tuple[Sequence[GpuRow], Sequence[str]]:
+        cards = [self.built_in(row) or row.gpu for row in rows]
+        card = max(dict.fromkeys(cards), key=cards.count)
+        kept = [row for row, own in zip(rows, cards, strict=True) if own == card]
+        left = len(rows) - len(kept)
+        return kept, [f"Left out, since their GPU is not {card}: {left} rows."] * bool(left)
+
+    def starts(self, base: Profile, rows: Sequence[GpuRow]) -> Sequence[Profile]:
+        start = _with_stated_facts(base, rows)
+        if start.gpu.name != base.gpu.name:
+            start = _with_peaks_from(start, rows)
+        guesses = {
+            key: guess
+            for key, (_, _, guess) in self._parameters(start, rows).items()
+            if key not in start.provenance
+        }
+        start = start.with_values(guesses, _GUESS)
+        if "gpu.cache_reach" not in self._parameters(start, rows):
+            return [start]
+        # No slope leads from one side of the cache's edge to the other.
+        reaches = (start.gpu.cache_reach * factor for factor in (0.6, 1.5))
+        return [start, *(start.with_values({"gpu.cache_reach": r}, _GUESS) for r in reaches)]
+
+    def unknowns(self, profile: Profile, rows: Sequence[GpuRow]) -> Sequence[Unknown]:
+        found = self._parameters(profile, rows)
+        return [Unknown(key, low, high) for key, (low, high, _) in found.items()]
+
+    def experiments(self, profile: Profile, rows: Sequence[GpuRow]) -> Sequence[Experiment]:
+        sample = [as_row(case, 1.0) for case in list(all_cases())[::8]]
+        return (
+            [] if any(r.implementation == OURS for r in rows) else [Experiment(("bench",), sample)]
+        )
+
+    def trials(self, rows: Sequence[GpuRow]) -> Sequence[Trial]:
+        """Each S5000 row in turn is predicted from the others of its kind and implementation."""
+        base = _data_sheet(load_profile("s5000"))
+        own = [row for row in rows if self.built_in(row) == "s5000" and row.kind in _TARGETED]
+
+        def family(row: GpuRow) -> tuple[str, str | None]:
+            return _TARGETED[row.kind or ""], row.implementation
+
+        trials = []
+        for row in own:
+            others = [other for other in own if other is not row]
+            kin = [other for other in others if family(other) == family(row)]
+            trials.append(Trial("each row left out", kin or others[:1], [row], base))
+        return trials
+
+    def _parameters(
+        self, profile: Profile, rows: Sequence[GpuRow]
+    ) -> dict[str, tuple[float, float, float]]:
+        works = [(row, work) for row in rows if (work := work_of(profile, row))]
+        found = dict(_OF_THE_HOST) if any(not work.costs for _, work in works) else {}
+        # Only streaming kernels tell the chip's own costs from an implementation's.
+        if any(row.kind in ("elementwise", "cache") for row, _ in works):
+            found |= _OF_THE_CHIP
+        costs = [cost for _, work in works for cost in work.costs]
+        costs += [Cost(bytes=1) for row, _ in works if row.op == "d2d"]
+        for cost in costs:
+            keys = filter(_bearing_on(cost).get, _OF_THE_CODE)
+            found |= {f"implementation.{cost.implementation}.{k}": _OF_THE_CODE[k] for k in keys}
+        return found
+
+
+def _bearing_on(cost: Cost) -> dict[str, object]:
+    """Whether a launch says anything of each of its implementation's parameters."""
+    return {
+        "memory_efficiency": True,
+        "cache_efficiency": True,
+        "vector_efficiency": cost.operations and not cost.matrix,
+        "matrix_efficiency": cost.matrix,
+        "eight_bit_factor": cost.matrix and "8" in cost.precision,
+        "latency": True,
+        "tile_time": cost.tiles,
+        "depth_time": cost.depth,
+        "reload_rate": cost.reloads,
+        "overlap": cost.operations,
+    }
+
+
+def _prediction(profile: Profile, row: GpuRow, work: Work) -> Prediction | None:
+    seconds, bound = work.time(profile)
+    if row.quantity == "time":
+        return Prediction(seconds, bound) if seconds else None
+    amount = work.nbytes if row.quantity == "bandwidth" else work.operations
+    return Prediction(amount / seconds, bound) if amount and seconds else None
+
+
+def _with_stated_facts(base: Profile, rows: Sequence[GpuRow]) -> Profile:
+    """`musasim bench` notes what the driver told it."""
+    row = next((row for row in rows if "gpu.processors=" in (row.notes or "")), None)
+    if row is None:
+        return base
+    stated = dict(re.findall(r"\b(gpu\.\w+)=([^\s;]+)", row.notes or ""))
+    values = {key: field_for(key).parse(text) for key, text in stated.items()}
+    values["gpu.name"] = row.gpu or base.gpu.name
+    return base.with_values(values, Provenance("measured", "the driver, through musasim bench"))
+
+
+def _with_peaks_from(profile: Profile, rows: Sequence[GpuRow]) -> Profile:
+    """Another card than the base's. Times fix only each peak times an efficiency, so take the
+    peaks to lie a little above the best that was seen, and forget the base's efficiencies."""
+    best = {"gpu.memory_bandwidth": 0.0, "gpu.fp32_rate": 0.0, "gpu.fp16_rate": 0.0}
+    for row in rows:
+        work = work_of(profile, row)
+        if work and work.costs and row.quantity == "time":
+            if work.nbytes > 4 * profile.gpu.cache:
+                best["gpu.memory_bandwidth"] = max(
+                    best["gpu.memory_bandwidth"], work.nbytes / row.si
+                )
+            if row.kind == "gemm":
+                key = "gpu.fp16_rate" if any(c.matrix for c in work.costs) else "gpu.fp32_rate"
+                best[key] = max(best[key], 2 * work.operations / row.si)
+    best["gpu.memory_bandwidth"] *= 1.1
+    best["gpu.int8_rate"], best["gpu.tf32_rate"] = (
+        2 * best["gpu.fp16_rate"],
+        best["gpu.fp16_rate"] / 2,
+    )
+    peaks = {key: float(f"{value:.3g}") for key, value in best.items() if value}
+    source = "a little above the best measured; only its product with an efficiency is known"
+    return _without(profile.with_values(peaks, Provenance("assumed", source)), _OF_THE_CHIP)
+
+
+def _data_sheet(profile: Profile) -> Profile:
+    """With nothing that came from the rows, so that a row which is left out has left no trace."""
+    bare = _without(profile, {**_OF_THE_CHIP, **_OF_THE_HOST})
+    guesses = {f"implementation.{OURS}.{key}": one[2] for key, one in _OF_THE_CODE.items()}
+    return bare.with_values(guesses, _GUESS)
+
+
+def _without(profile: Profile, parameters: dict[str, tuple[float, float, float]]) -> Profile:
+    """These parameters back at their first guesses, and no implementation known."""
+    origins = {k: v for k, v in profile.provenance.items() if not k.startswith("implementation.")}
+    bare = structs.replace(profile, implementation={}, provenance=origins)
+    return bare.with_values({key: one[2] for key, one in parameters.items()}, _GUESS)
+
+
+MODEL = GpuModel()

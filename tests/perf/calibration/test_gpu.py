@@ -1,0 +1,66 @@
+"""`musasim bench`, and GPU rows in calibration."""
+
+import json
+import statistics
+from dataclasses import replace
+
+import pytest
+
+from musasim.cli.main import main
+from musasim.hardware.loading import load_profile
+from musasim.perf.calibration.gpu.model import MODEL
+from musasim.perf.calibration.validating import run_trial
+from musasim.perf.measurements import GpuRow, published
+
+SOME = ["launch", "copy", "p2p", "relu", "softmax", "max_pool", "linear_gelu", "attention"]
+
+
+def command(capsys, *argv):
+    assert main([*map(str, argv), "--json"]) == 0
+    return capsys.readouterr().out
+
+
+def bench(capsys, path, *argv):
+    path.write_text(command(capsys, "bench", *argv))
+    return json.loads(path.read_text())
+
+
+def test_validate_predicts_what_the_simulator_runs(capsys, tmp_path):
+    document = bench(capsys, tmp_path / "bench.json", *SOME, "--sim", "s5000")
+    assert document["simulated"]
+    assert all(row["extrapolated"] for row in document["rows"])
+    rows = json.loads(command(capsys, "validate", tmp_path / "bench.json"))["rows"]
+    assert len(rows) == len(document["rows"]) > 30
+    assert max(abs(row["error"]) for row in rows) < 0.15
+    assert statistics.median(abs(row["error"]) for row in rows) < 1e-4
+
+
+def test_calibration_recovers_a_slower_gpu(capsys, tmp_path):
+    slower = {"gpu.launch_time": "9 us", "implementation.musasim.memory_efficiency": 0.4}
+    changes = [word for pair in slower.items() for word in ("--set", "{}={}".format(*pair))]
+    bench(capsys, tmp_path / "bench.json", "launch", "relu", "add", "--sim", "s5000", *changes)
+    command(capsys, "calibrate", tmp_path / "bench.json", "-o", tmp_path / "slow.toml")
+    profile = load_profile(tmp_path / "slow.toml")
+    assert profile.gpu.launch_time == pytest.approx(9e-6, rel=0.01)
+    assert profile.implementation["musasim"].memory_efficiency == pytest.approx(0.4, rel=0.02)
+
+
+def test_an_unknown_benchmark_gets_the_nearest(capsys):
+    assert main(["bench", "sofmax", "--sim", "s5000"]) == 1
+    assert "Did you mean 'softmax'" in capsys.readouterr().err
+
+
+def test_a_row_that_says_too_little_has_no_prediction():
+    row = GpuRow(gpu="S5000", kind="gemm", shape="8x8x8", metric="time", value=1, unit="us")
+    vague = [replace(row, shape=shape) for shape in (None, "8x8", "0x8x8", "large")]
+    vague += [replace(row, kind="model"), replace(row, kind="copy", op="h2d_pinned")]
+    assert MODEL.predict(load_profile("s5000"), [row, *vague]).count(None) == len(vague)
+
+
+@pytest.mark.slow
+def test_each_published_row_is_predicted_from_the_others():
+    trials = MODEL.trials([row for row in published() if isinstance(row, GpuRow)])
+    assert not any(row is trial.unseen[0] for trial in trials for row in trial.fitted)
+    errors = [abs(found.error) for t in trials for found in run_trial(t) if not found.fitted]
+    assert len(errors) > 100
+    assert statistics.median(errors) <= 0.10
