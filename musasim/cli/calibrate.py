@@ -55,7 +55,7 @@ def main(argv: list[str]) -> int:
     overrides = common.parse_overrides(arguments.set)
     _check_outputs(arguments)
     remarks = []
-    if arguments.files or arguments.dataset:
+    if arguments.files or arguments.selected:
         rows = chosen_rows(arguments)
         extends = arguments.extends or arguments.sim or base_for(rows)
     else:

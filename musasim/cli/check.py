@@ -37,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: list[str]) -> int:
     parser = _parser()
     arguments = parser.parse_intermixed_args(argv)
-    if not arguments.files and not arguments.dataset:
+    if not arguments.files and not arguments.selected:
         parser.error("give a FILE, or a published --dataset")
     if arguments.tolerance is not None and not 0 < arguments.tolerance < 100:
         raise UsageError(

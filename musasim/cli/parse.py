@@ -44,7 +44,7 @@ _OPTION_FOR = {
 
 
 def add_fact_options(parser: argparse.ArgumentParser, *, selecting: bool = False) -> None:
-    """For every command that reads measurements. If `selecting`, --dataset also picks rows."""
+    """For every command that reads measurements. If `selecting`, --dataset picks rows instead."""
     group = parser.add_argument_group("what the files omit (never replaces what they state)")
     add = group.add_argument
     add("--link-rate", dest="link_gbps", type=_rate, metavar="GBPS", help="a port's, as in 400")
@@ -60,7 +60,8 @@ def add_fact_options(parser: argparse.ArgumentParser, *, selecting: bool = False
     add("--nics-per-node", type=_count, metavar="N")
     if selecting:
         meaning = "only this dataset of the files; with no file, of the published figures"
-        parser.add_argument("--dataset", metavar="NAME", help=meaning)
+        parser.add_argument("--dataset", dest="selected", metavar="NAME", help=meaning)
+        parser.set_defaults(dataset=None)
     else:
         add("--dataset", metavar="NAME", help="by default, each file's name")
 
@@ -84,7 +85,7 @@ def chosen_rows(arguments: argparse.Namespace) -> list[Row]:
     rows = read_measurements(arguments.files, arguments).rows if arguments.files else published()
     if not rows:
         raise UsageError("no result could be used")
-    return independent(select(rows, arguments.dataset))
+    return independent(select(rows, arguments.selected))
 
 
 def refuse_to_overwrite(inputs: Sequence[str], output: str | None, option: str) -> None:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from musasim import launch
 from musasim.cli import common
 from musasim.cli.parse import add_fact_options, read_measurements
 from musasim.interface.errors import UsageError
+from musasim.perf.measurements import Problem, select
 
 if TYPE_CHECKING:
     from musasim.hardware.profile import Profile
@@ -42,17 +44,19 @@ def main(argv: list[str]) -> int:
 
     overrides = common.parse_overrides(arguments.set)
     profile = launch.profile_for({"sim": arguments.sim, "overrides": overrides})
+    entries: Sequence[Comparison | Problem]
     if arguments.files:
-        results = _compare_files(arguments, profile)
+        entries = _compare_files(arguments, profile)
     else:
         with common.progress("calibrating") as advance:
-            results = validating.compare_published(arguments.dataset, profile, advance)
+            entries = validating.compare_published(arguments.selected, profile, advance)
+    results = [entry for entry in entries if not isinstance(entry, Problem)]
     summary = [
         {"dataset": dataset, "profile": basis, "fitted": fitted, **errors._asdict()}
         for (dataset, basis, fitted), errors in validating.summarise(results).items()
     ]
     if arguments.json:
-        common.print_json((result.record() for result in results), simulated=True, summary=summary)
+        common.print_json(map(_record, entries), simulated=True, summary=summary)
         _print_unmodelled(results, profile)
         return 0
     print("SIMULATED: the predictions come from a model, not from hardware.\n")
@@ -80,20 +84,31 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _compare_files(arguments: argparse.Namespace, profile: Profile | None) -> list[Comparison]:
-    """A row whose figure is blank or impossible still gets its prediction, and no error."""
-    from dataclasses import replace
-
+def _compare_files(
+    arguments: argparse.Namespace, profile: Profile | None
+) -> list[Comparison | Problem]:
+    """In the files' order. A row whose figure is blank or impossible still gets its prediction."""
     from musasim.perf.calibration.validating import compare
-    from musasim.perf.measurements import Problem, select
 
     entries = read_measurements(arguments.files, arguments).entries
-    doubted = {id(entry.row) for entry in entries if isinstance(entry, Problem)}
-    rows = [row for e in entries if (row := e.row if isinstance(e, Problem) else e) is not None]
-    if not rows:
+    rows = [entry.row if isinstance(entry, Problem) else entry for entry in entries]
+    if not any(rows):
         raise UsageError("no result could be used")
-    results = compare(select(rows, arguments.dataset), profile)
-    return [replace(result, trusted=id(result.row) not in doubted) for result in results]
+    chosen = select([row for row in rows if row], arguments.selected)
+    compared = {id(result.row): result for result in compare(chosen, profile)}
+    results: list[Comparison | Problem] = []
+    for entry, row in zip(entries, rows, strict=True):
+        if id(row) in compared:
+            results.append(replace(compared[id(row)], trusted=entry is row))
+        elif isinstance(entry, Problem) and row is None:
+            results.append(entry)
+    return results
+
+
+def _record(entry: Comparison | Problem) -> dict[str, object]:
+    if isinstance(entry, Problem):
+        return {"file": entry.file, "line": entry.line, "problem": entry.message, "predicted": None}
+    return entry.record()
 
 
 def _print_rows(results: Sequence[Comparison]) -> None:

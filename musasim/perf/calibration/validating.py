@@ -73,7 +73,7 @@ def compare(
             for at, found in zip(group, predict(own, [rows[at] for at in group]), strict=True):
                 if found and 0 < found.si < math.inf:
                     inside = model.is_inside(own, rows[at])
-                    fitted = inside and _was_fitted(model, own, rows[at])
+                    fitted = _was_fitted(model, own, rows[at])
                     results[at] = Comparison(rows[at], found, name, fitted, not inside)
     return results
 
@@ -130,12 +130,14 @@ def summarise(results: Iterable[Comparison]) -> dict[tuple[str, str, bool], Erro
 
 def _was_fitted(model: RowModel[Any], profile: Profile, row: Measurement) -> bool:
     point = model.point(row)
-    assert point is not None
+    if point is None:
+        return False
     ranges = [r for r in profile.measured if (r.what, r.memory) == (point.what, point.memory)]
     if any(known.points for known in ranges):
-        return any((point.bytes, point.number) in known.points for known in ranges)
+        at_a_point = any((point.bytes, point.number) in known.points for known in ranges)
+        return at_a_point and model.is_inside(profile, row)
     # The built-in profiles were fitted to the published figures of their hardware.
-    return model.built_in(row) is not None and (point, row.si) in _published_figures(model)
+    return model.built_in(row) == profile.name and (point, row.si) in _published_figures(model)
 
 
 @cache

@@ -242,7 +242,10 @@ def _windows(
     for key, fetches in (("nic.fetch_window_per_qp", False), ("nic.read_window_per_qp", True)):
         many = [r for r in rows if (r.qps or 1) > 1 and _fetches(r) == fetches]
         needed = max((in_flight(row) / (row.qps or 1) for row in many), default=alone)
-        windows[key] = needed if tight else max(needed, 0.8 * alone)
+        fewest = min((row.qps or 1 for row in many), default=1)
+        # If the fewest queue pairs already reach the top, nothing shows that their window is small.
+        binds = tight and needed * fewest < 0.9 * most
+        windows[key] = needed if binds else max(needed, 0.8 * alone)
     return {key: max(64, round(size)) for key, size in windows.items()}
 
 

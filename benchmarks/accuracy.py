@@ -1,0 +1,85 @@
+"""The tables of docs/accuracy.md: the model's error on every published figure that it predicts.
+
+python benchmarks/accuracy.py           prints them
+python benchmarks/accuracy.py --write   puts them in the page
+"""
+
+import argparse
+import re
+from pathlib import Path
+
+from musasim import files
+from musasim.cli.common import progress
+from musasim.perf.calibration.errors import Errors
+from musasim.perf.calibration.models import model_of
+from musasim.perf.calibration.rdma.choosing import EVERY_THIRD_SIZE
+from musasim.perf.calibration.validating import compare_published, summarise
+
+PAGE = Path(__file__).resolve().parent.parent / "docs" / "accuracy.md"
+TARGET_MEDIAN, TARGET_P90 = 0.03, 0.12
+FIGURES = ["rows", "median", "90th percentile", "worst"]
+
+
+def table(titles, lines):
+    rule = ["---"] * (len(titles) - len(FIGURES)) + ["--:"] * len(FIGURES)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (titles, rule, *lines))
+
+
+def figures(errors):
+    return [str(errors.points), *(f"{share:.1%}" for share in errors[1:])]
+
+
+def error_table(summary, *, fitted):
+    lines = [
+        [dataset, basis, *figures(errors)]
+        for (dataset, basis, was_fitted), errors in sorted(summary.items(), key=lambda e: e[0][1])
+        if was_fitted == fitted
+    ]
+    return table(["dataset", "profile", *FIGURES], lines)
+
+
+def missing_sweeps(results):
+    sweeps = {}
+    for result in results:
+        if result.basis == EVERY_THIRD_SIZE and not result.fitted:
+            point = model_of(type(result.row)).point(result.row)
+            key = result.row.dataset, f"`{point.what}`", point.memory, str(point.number)
+            sweeps.setdefault(key, []).append(result.error)
+    errors = {key: Errors.of(misses) for key, misses in sweeps.items()}
+    lines = [
+        [*key, *figures(found)]
+        for key, found in errors.items()
+        if found.median > TARGET_MEDIAN or found.p90 > TARGET_P90
+    ]
+    return table(["dataset", "tool", "memory", "QPs", *FIGURES], lines)
+
+
+def tables():
+    with progress("calibrating") as advance:
+        results = compare_published(progress=advance)
+    summary = summarise(results)
+    return {
+        "unseen": error_table(summary, fitted=False),
+        "misses": missing_sweeps(results),
+        "fitted": error_table(summary, fitted=True),
+    }
+
+
+def place_of(name):
+    return re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--write", action="store_true")
+    write = parser.parse_args().write
+    page = PAGE.read_text()
+    for name, text in tables().items():
+        print(f"{name}:\n\n{text}\n")
+        page = place_of(name).sub(f"{text}\n", page)
+    if write:
+        files.write_text(PAGE, page)
+
+
+if __name__ == "__main__":
+    main()
