@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, TypedDict, TypeVar, Unpack
 
-from musasim.interface.errors import UsageError, require_range, suggestion
+from musasim.interface.errors import (
+    UsageError,
+    require_callable,
+    require_range,
+    require_type,
+    suggestion,
+)
 
 if TYPE_CHECKING:
     from musasim.hardware.faults import Fault
@@ -44,6 +51,9 @@ def run(
     Under mpirun, srun or torchrun this process is one rank of the launcher's job. Otherwise
     hardware ranks are local processes. By default there is one rank, or the launcher's number.
     """
+    require_callable("a program", program)
+    if inspect.isgeneratorfunction(program) or inspect.iscoroutinefunction(program):
+        raise UsageError("a program is an ordinary blocking function, with no `yield` or `async`")
     if ranks is not None:
         require_range("ranks", ranks, 1, MOST_RANKS)
     if world := _world(ranks or 1, options):
@@ -107,6 +117,10 @@ def _world(ranks: int, options: Options) -> World | None:
     profile = profile_for(options)
     if profile is None:
         return None
+    faults, trace = options.get("faults") or (), options.get("trace")
+    require_type("faults", faults, Iterable, "give a list of musasim.Fault")
+    if trace and not isinstance(trace, str | os.PathLike):
+        raise UsageError(f"trace is the path of a file to write, not {trace!r}")
     from musasim.sim.world import World
 
     return World(
@@ -116,6 +130,6 @@ def _world(ranks: int, options: Options) -> World | None:
         seed=options.get("seed", 0),
         timing_only=options.get("timing_only", False),
         checks=options.get("checks", True),
-        faults=options.get("faults", ()),
-        trace=options.get("trace"),
+        faults=faults,
+        trace=trace,
     )

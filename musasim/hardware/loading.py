@@ -17,7 +17,7 @@ from musasim.hardware.faults import Fault
 from musasim.hardware.parameters import NAMED_SECTIONS, SECTIONS
 from musasim.hardware.profile import Coverage, Profile, Provenance
 from musasim.hardware.schema import field_for, fields_of
-from musasim.interface.errors import UsageError, suggestion
+from musasim.interface.errors import UsageError, require_type, suggestion
 
 FORMAT = 1
 LARGEST_FILE = 1 << 20
@@ -35,6 +35,7 @@ def load_profile(
     """A built-in profile by name, or a file, with some parameters changed."""
     if not isinstance(which, str | os.PathLike | Profile):
         raise UsageError(f"a profile is a name such as 's5000' or a file's path, not {which!r}")
+    require_type("overrides", overrides or {}, Mapping, 'as in {"nic.link_rate": "100 Gb/s"}')
     profile = which if isinstance(which, Profile) else _load(os.fspath(which), Path(), ())
     for key, value in (overrides or {}).items():
         field = field_for(key)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, get_args, get_origin
 
@@ -45,7 +46,10 @@ class Field:
 
     def _choose(self, value: object) -> object:
         choices = {self.format(choice): choice for choice in get_args(self.kind) or (True, False)}
-        text = str(value).strip().lower().removesuffix(" b")
+        text = str(value).strip().lower()
+        if text not in choices and all(choice.isdigit() for choice in choices):
+            with suppress(UsageError):
+                text = f"{parse_quantity(value, 'size'):.15g}"
         if text not in choices:
             raise UsageError(f"{value!r} is not one of: {', '.join(choices)}")
         return choices[text]
@@ -71,7 +75,7 @@ def fields_of(struct: type[msgspec.Struct]) -> dict[str, Field]:
 
 def field_for(key: str) -> Field:
     """The parameter with this dotted key."""
-    *path, name = key.split(".")
+    *path, name = str(key).split(".")
     section = None
     if len(path) == 1:
         section = SECTIONS.get(path[0])

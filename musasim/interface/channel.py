@@ -15,11 +15,15 @@ from musasim.interface.resource import Resource
 from musasim.interface.verbs import QpAddress, RemoteMemory
 
 LARGEST_VALUE = 64 << 20
+LONGEST_READ = 2**40
 _RECORDS = {record.__name__: record for record in (IpcHandle, QpAddress, RemoteMemory)}
 
 
 class Channel(Resource, ABC):
     """A reliable stream of bytes."""
+
+    _announced: int | None = None
+    """The length of a value whose heading has been read, so that a deadline loses nothing."""
 
     @abstractmethod
     def send(self, data: bytes) -> None:
@@ -35,18 +39,26 @@ class Channel(Resource, ABC):
 
     def send_value(self, value: object) -> None:
         """Send plain data: None, numbers, text, bytes, lists, tuples, dicts and our addresses."""
-        data = json.dumps(_encode(value)).encode()
+        try:
+            data = json.dumps(_encode(value)).encode()
+        except UsageError:
+            raise
+        except (RecursionError, ValueError) as error:
+            raise UsageError(f"a channel cannot carry this value: {error}") from None
         if len(data) > LARGEST_VALUE:
             raise UsageError(f"a channel carries values of up to {LARGEST_VALUE} bytes; use RDMA")
         self.send(len(data).to_bytes(4) + data)
 
     def recv_value(self, *, timeout: float | None = None) -> Any:
         # JSON, not pickle: a peer must never be able to run code here.
-        length = int.from_bytes(self.recv(4, timeout=timeout))
+        if self._announced is None:
+            self._announced = int.from_bytes(self.recv(4, timeout=timeout))
+        length = self._announced
         try:
             if length > LARGEST_VALUE:
                 raise ValueError(f"a length of {length}")
-            return _decode(json.loads(self.recv(length, timeout=timeout)))
+            data, self._announced = self.recv(length, timeout=timeout), None
+            return _decode(json.loads(data))
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise ChannelError(f"the peer sent something that is not a value: {error}") from None
 
@@ -58,6 +70,14 @@ class Listener(Resource, ABC):
 
     @abstractmethod
     def accept(self, *, timeout: float | None = None) -> Channel: ...
+
+
+def as_bytes(data: bytes) -> bytes:
+    """`bytes(5)` would be five zeros."""
+    try:
+        return data if type(data) is bytes else memoryview(data).tobytes()
+    except TypeError:
+        raise UsageError(f"send takes bytes, not {type(data).__name__}; use send_value") from None
 
 
 def _encode(value: Any) -> object:

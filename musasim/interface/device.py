@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from musasim.interface.blas import Blas
-from musasim.interface.errors import UnsupportedError, require_range
+from musasim.interface.errors import UnsupportedError, require_range, require_type
 from musasim.interface.kernel import Cost, Estimate, Kernel
 from musasim.interface.memory import (
     DeviceAllocation,
@@ -19,6 +18,7 @@ from musasim.interface.memory import (
     HostAllocation,
     HostBuffer,
     IpcHandle,
+    as_array,
 )
 from musasim.interface.pci import PciPlace
 from musasim.interface.resource import Resource
@@ -86,7 +86,7 @@ class Device(Resource, ABC):
 
     def upload(self, values: ArrayLike) -> DeviceBuffer:
         """A new buffer that holds an array's bytes."""
-        array = np.asarray(values)
+        array = as_array(values)
         buffer = self.alloc(max(array.nbytes, 1))[: array.nbytes]
         buffer.write(array)
         return buffer
@@ -94,6 +94,7 @@ class Device(Resource, ABC):
     def open_ipc(self, handle: IpcHandle) -> DeviceBuffer:
         """Map another rank's buffer. Close the mapping before its owner frees the memory."""
         self._require_open()
+        require_type("the handle", handle, IpcHandle, "get one from DeviceBuffer.ipc_handle()")
         whole = DeviceBuffer(self._open_ipc(handle.token))
         return whole[handle.offset : handle.offset + handle.nbytes]
 

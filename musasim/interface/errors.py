@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import math
 import os
 import sys
 from collections.abc import Iterable
 from types import FrameType
 
+LONGEST_TIME = 2**32
+"""Seconds that a sleep or a pattern may last."""
 _NOT_THE_USERS = (__file__.rsplit(os.sep, 2)[0] + os.sep, contextlib.__file__)
 
 
@@ -93,7 +96,7 @@ def suggestion(name: str, choices: Iterable[str]) -> str:
     """The sentence that follows "unknown X": the nearest choice, or else the choices."""
     known = list(choices)
     folded = {choice.casefold(): choice for choice in known}
-    if nearest := difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=0.5):
+    if nearest := difflib.get_close_matches(str(name).casefold(), folded, n=1, cutoff=0.5):
         return f"Did you mean {folded[nearest[0]]!r}?"
     shown = ", ".join(known[:12]) + (", ..." if len(known) > 12 else "")
     return f"Choose from: {shown}." if known else "There is none to choose from."
@@ -103,3 +106,23 @@ def require_range(what: str, value: int, low: int, high: int) -> None:
     """Refuse anything but a whole number from `low` to `high`."""
     if not hasattr(value, "__index__") or not low <= value <= high:
         raise UsageError(f"{what} must be a whole number from {low} to {high}, not {value!r}")
+
+
+def require_type(what: str, value: object, kind: type, mend: str = "") -> None:
+    if not isinstance(value, kind):
+        got = "None" if value is None else type(value).__name__
+        raise UsageError(f"{what} must be of type {kind.__name__}, not {got}{mend and '; '}{mend}")
+
+
+def require_callable(what: str, value: object) -> None:
+    if not callable(value):
+        raise UsageError(f"{what} must be a function, not {value!r}; pass it without calling it")
+
+
+def as_seconds(what: str, value: float, most: float = math.inf) -> float:
+    """A time as a plain float: a NumPy float32 would take a clock down to its own precision."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if 0 <= value <= most:
+            return float(value)
+    limit = f", up to {most}" if most < math.inf else ""
+    raise UsageError(f"{what} is zero or more seconds{limit}, not {value!r}")

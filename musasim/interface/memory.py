@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn, Self
@@ -22,11 +23,27 @@ def byte_range(index: slice, nbytes: int, owner: object) -> tuple[int, int]:
     """The offset and length of a slice. Unlike a list's, it is never clipped to fit."""
     if not isinstance(index, slice) or index.step not in (None, 1):
         raise UsageError(f"take a range of bytes from {owner}, as in [start:stop]")
-    start = 0 if index.start is None else int(index.start)
-    stop = nbytes if index.stop is None else int(index.stop)
+    try:
+        start = 0 if index.start is None else operator.index(index.start)
+        stop = nbytes if index.stop is None else operator.index(index.stop)
+    except TypeError:
+        raise UsageError(
+            f"a range of bytes has whole ends, not {index.start!r} and {index.stop!r}"
+        ) from None
     if not 0 <= start <= stop <= nbytes:
         raise misuse("out of bounds", f"bytes {start} to {stop} lie outside {owner}")
     return start, stop - start
+
+
+def as_array(values: ArrayLike) -> NDArray[Any]:
+    """Values that have bytes of their own to copy."""
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise UsageError(f"these values make no array: {error}") from None
+    if array.dtype.hasobject:
+        raise UsageError(f"give an array of numbers, not {values!r:.80}")
+    return array
 
 
 class Allocation(Resource):
@@ -101,7 +118,13 @@ class Buffer:
             return str(self._allocation)
         return f"bytes {self._offset} to {self._offset + self.nbytes} of {self._allocation}"
 
-    def _count(self, dtype: np.dtype[Any]) -> int:
+    def _count(self, kind: DTypeLike) -> int:
+        try:
+            dtype = np.dtype(kind)
+        except (TypeError, ValueError):
+            raise UsageError(f"{kind!r} is no NumPy type; give one such as np.float32") from None
+        if dtype.hasobject or not dtype.itemsize:
+            raise UsageError(f"memory holds plain values of a fixed size, not {dtype}")
         count, rest = divmod(self.nbytes, dtype.itemsize)
         if rest:
             raise UsageError(f"{self} is not a whole number of {dtype} values")
@@ -121,7 +144,7 @@ class HostBuffer(Buffer):
     def array(self, dtype: DTypeLike = np.uint8) -> NDArray[Any]:
         """The memory itself, as a flat array."""
         self._allocation._require_open()
-        self._count(np.dtype(dtype))
+        self._count(dtype)
         return self._allocation._bytes()[self._offset : self._offset + self.nbytes].view(dtype)
 
 
@@ -146,13 +169,13 @@ class DeviceBuffer(Buffer):
 
     def read(self, dtype: DTypeLike = np.uint8) -> NDArray[Any]:
         """Copy to a new flat array, after the work on the device's default stream."""
-        values = np.empty(self._count(np.dtype(dtype)), dtype)
+        values = np.empty(self._count(dtype), dtype)
         self.device.stream.copy(values, self)
         return values
 
     def write(self, values: ArrayLike) -> None:
         """Copy an array of the same size in, on the default stream, and wait for it."""
-        self.device.stream.copy(self, np.asarray(values))
+        self.device.stream.copy(self, as_array(values))
         self.device.stream.synchronize()
 
     def export_dmabuf(self, *, pcie_mapping: bool = False) -> DmaBuf:

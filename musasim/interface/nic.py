@@ -7,12 +7,19 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeAlias
 
-from musasim.interface.errors import NicError, UsageError, misuse, require_range
+from musasim.interface.errors import (
+    NicError,
+    UsageError,
+    misuse,
+    require_callable,
+    require_range,
+    require_type,
+)
 from musasim.interface.memory import DeviceBuffer, DmaBuf, HostBuffer
 from musasim.interface.patterns import PingPongPattern, PingPongResult, StreamPattern, StreamResult
 from musasim.interface.queues import CompletionQueue, QueuePair, Region, SharedReceiveQueue
 from musasim.interface.resource import Resource
-from musasim.interface.verbs import Access, NicProperties, Port, QpConfig
+from musasim.interface.verbs import Access, NicProperties, Port, QpConfig, Transport
 
 Ready: TypeAlias = Callable[[], object]
 OnTick: TypeAlias = Callable[[StreamResult], object]
@@ -48,6 +55,7 @@ class Nic(Resource, ABC):
             memory._allocation._require_open()
         else:
             raise UsageError(f"cannot register a {type(memory).__name__}; use Rank.alloc_host")
+        require_type("a region's access", access, int, "combine members of musasim.Access")
         return self._register(memory, access)
 
     def completion_queue(self, depth: int = 1024, *, events: bool = False) -> CompletionQueue:
@@ -73,6 +81,12 @@ class Nic(Resource, ABC):
         """With `via`, that connection's `establish` connects it, in place of `connect`."""
         self._require_open()
         receive_cq = receive_cq or send_cq
+        require_type("send_cq", send_cq, CompletionQueue)
+        require_type("receive_cq", receive_cq, CompletionQueue, "a QpConfig goes in config=")
+        optional = ("config", config, QpConfig), ("srq", srq, SharedReceiveQueue)
+        for name, given, kind in (*optional, ("via", via, CmConnection)):
+            if given is not None:
+                require_type(name, given, kind)
         for part in (send_cq, receive_cq, srq, via):
             if part is None:
                 continue
@@ -88,6 +102,9 @@ class Nic(Resource, ABC):
 
         `on_tick` gets the totals so far, and ends the stream by returning true.
         """
+        require_type("a stream's pattern", pattern, StreamPattern)
+        require_callable("`ready`", ready or _nothing)
+        require_callable("`on_tick`", on_tick or _nothing)
         pattern._check()
         if pattern.iterations is None and pattern.duration is None and on_tick is None:
             raise UsageError("a stream needs iterations, a duration, or an on_tick that ends it")
@@ -96,6 +113,8 @@ class Nic(Resource, ABC):
 
     def ping_pong(self, pattern: PingPongPattern, *, ready: Ready | None = None) -> PingPongResult:
         """Post the first receives, call `ready`, then run the pattern."""
+        require_type("a ping-pong's pattern", pattern, PingPongPattern)
+        require_callable("`ready`", ready or _nothing)
         pattern._check()
         self._require_own(pattern.lane.qp)
         return self._ping_pong(pattern, ready or _nothing)
@@ -109,6 +128,7 @@ class Nic(Resource, ABC):
         """Check a configuration against this NIC and fill in its defaults."""
         limits, port = self.properties, self.port(config.port)
         max_reads = limits.max_reads if config.max_reads is None else config.max_reads
+        require_type("transport", config.transport, Transport, "as in Transport.RC")
         require_range("send_depth", config.send_depth, 1, limits.max_queue_depth)
         require_range("receive_depth", config.receive_depth, 1, limits.max_queue_depth)
         require_range("max_inline", config.max_inline, 0, 1024)

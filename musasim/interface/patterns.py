@@ -8,8 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from musasim.interface.errors import UsageError, misuse, require_range
-from musasim.interface.memory import DeviceBuffer
+from musasim.interface.errors import (
+    LONGEST_TIME,
+    UsageError,
+    as_seconds,
+    misuse,
+    require_range,
+    require_type,
+)
+from musasim.interface.memory import DeviceBuffer, byte_range
 from musasim.interface.queues import QueuePair, Span
 from musasim.interface.verbs import FETCHES, GRH_BYTES, RECEIVED, SENDS, Op, RemoteMemory, Transport
 
@@ -30,6 +37,11 @@ class Lane:
     """Where the peer's sends land; in a ping-pong of plain writes, where its writes do."""
 
 
+def _require_lane(lane: Lane) -> None:
+    require_type("a pattern's lane", lane, Lane, "make one with Lane(qp, local, remote)")
+    require_type("a lane's qp", lane.qp, QueuePair)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Pattern:
     """Fetch-add adds 1, compare-swap swaps 0 for 0, and immediates are 0."""
@@ -45,7 +57,17 @@ class Pattern:
     timeout: float | None = None
     """The longest wait for any progress."""
 
+    def __post_init__(self) -> None:
+        # A narrow NumPy number would overflow an address, or blunt a clock.
+        for name, value in list(vars(self).items()):
+            if isinstance(value, np.number):
+                object.__setattr__(self, name, value.item())
+
     def _check_length(self) -> None:
+        require_type("a pattern's op", self.op, Op, "as in Op.WRITE")
+        as_seconds("a margin", self.margin)
+        as_seconds("a duration", self.duration or 0.0, LONGEST_TIME)
+        as_seconds("a timeout", self.timeout or 0.0)
         require_range("size", self.size, 1, 2**31)
         if self.iterations is not None:
             require_range("iterations", self.iterations, 1, MOST_ITERATIONS)
@@ -59,13 +81,17 @@ class Pattern:
         if sends:
             if lane.local is None:
                 raise UsageError("a lane that posts requests needs `local` memory")
+            if lane.remote is not None:
+                require_type("a lane's remote", lane.remote, RemoteMemory, "use a span's .remote")
+            lane.qp._check_span(lane.local)
             remote = lane.remote and lane.remote[:reach]
             lane.qp._check_request(self.op, lane.local[:reach][: self.size], remote, self.inline)
         if receives and self.op in SENDS | {Op.WRITE}:
             if lane.inbox is None:
                 raise UsageError(f"a lane that receives {self.op.name} needs an `inbox`")
+            lane.qp._check_span(lane.inbox)
             header = GRH_BYTES if lane.qp.config.transport is Transport.UD else 0
-            lane.qp._check_span(lane.inbox[: reach + header])
+            byte_range(slice(reach + header), lane.inbox.nbytes, lane.inbox)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +124,10 @@ class StreamPattern(Pattern):
 
     def _check(self) -> None:
         self._check_length()
-        if not self.lanes or not (self.sends or self.receives) or not self.tick > 0:
+        require_type("a stream's lanes", self.lanes, Sequence, "give a list of Lane")
+        for lane in self.lanes:
+            _require_lane(lane)
+        if not (self.lanes and (self.sends or self.receives) and as_seconds("a tick", self.tick)):
             raise UsageError("a stream needs a lane, a positive tick, and to send or receive")
         if self.receives and self.op not in RECEIVED:
             raise UsageError(f"the target of {self.op.name} is passive, and runs no pattern")
@@ -158,6 +187,7 @@ class PingPongPattern(Pattern):
 
     def _check(self) -> None:
         self._check_length()
+        _require_lane(self.lane)
         if self.iterations is None and self.duration is None:
             raise UsageError("a ping-pong takes iterations or a duration")
         self._check_lane(self.lane, sends=True, receives=self.op not in FETCHES, reach=self.size)

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeAlias
 
-from musasim.interface.errors import UsageError, misuse, require_range
+from musasim.interface.errors import UsageError, misuse, require_range, require_type
 from musasim.interface.memory import DeviceBuffer, HostBuffer, byte_range
 from musasim.interface.resource import Resource
 from musasim.interface.verbs import (
@@ -82,7 +82,9 @@ class CompletionQueue(Resource, ABC):
 
     def wait(self, count: int = 1, *, timeout: float | None = None) -> list[Completion]:
         """The next `count` completions. A failed one raises CompletionError."""
-        self._require_open()
+        if self.closed or type(count) is not int or count < 0:
+            self._require_open()
+            require_range("the count of completions (a time goes in timeout=)", count, 0, 2**31)
         completions: list[Completion] = []
         while len(completions) < count:
             for completion in self._wait(count - len(completions), timeout):
@@ -103,7 +105,9 @@ class ReceiveQueue(Resource, ABC):
 
     def post_recv(self, local: Span | None = None, *, wr_id: int = 0) -> None:
         """Offer a buffer for one send. A write with immediate needs a receive, but no buffer."""
-        self._require_open()
+        if self.closed or type(wr_id) is not int or wr_id >> 64:
+            self._require_open()
+            require_range("wr_id", wr_id, 0, _LARGEST_WORD)
         if local is not None:
             self._check_span(local)
         self._post_recv(local, wr_id)
@@ -111,7 +115,8 @@ class ReceiveQueue(Resource, ABC):
     def _check_span(self, local: Span) -> None:
         if not isinstance(local, Span):
             raise UsageError(f"requests take registered memory, not {local!r}; use Nic.register")
-        local.region._require_open()
+        if local.region.closed:
+            local.region._require_open()
         if local.region.nic is not self.nic:
             raise misuse("wrong device", f"{local.region} is not registered with {self.nic}")
 
@@ -160,9 +165,13 @@ class QueuePair(ReceiveQueue, ABC):
         if self.peer is not None:
             raise UsageError(f"{self} is already connected; make another queue pair")
         path = path or PathConfig()
+        require_type("the peer", peer, QpAddress, "pass its queue pair's .address")
+        require_type("the path", path, PathConfig)
         mtu = path.mtu or min(self.address.mtu, peer.mtu)
         if mtu not in MTUS or mtu > self.address.mtu:
-            raise UsageError(f"the MTU is one of {MTUS}, up to {self.address.mtu} here, not {mtu}")
+            raise UsageError(
+                f"the MTU is one of {MTUS}, up to {self.address.mtu} here, not {mtu!r}"
+            )
         for name, limit in _PATH_LIMITS.items():
             require_range(name, getattr(path, name), 0, limit)
         self._connect(peer, replace(path, mtu=mtu))
@@ -195,14 +204,23 @@ class QueuePair(ReceiveQueue, ABC):
         """
         self._check_request(op, local, remote, inline)
         operands = (add if op is _FETCH_ADD else compare, swap)
-        if (wr_id | add | compare | swap) >> 64 or immediate >> 32:
-            raise UsageError("an immediate is unsigned and has 32 bits; wr_id and operands, 64")
+        try:
+            doubtful = (wr_id | add | compare | swap) >> 64 or immediate >> 32
+        except (TypeError, OverflowError):
+            doubtful = True
+        if doubtful:
+            require_range("an immediate, which has 32 bits,", immediate, 0, 2**32 - 1)
+            for word in (wr_id, add, compare, swap):
+                require_range("wr_id or an operand, which has 64 bits,", word, 0, _LARGEST_WORD)
         self._post_send(op, local, remote, wr_id, signaled, inline, immediate, operands)
 
     def _check_request(
         self, op: Op, local: Span, remote: RemoteMemory | None, inline: bool
     ) -> None:
-        self._require_open()
+        # This is every request's path, and a call costs more than a test.
+        if self.closed or type(op) is not Op:
+            self._require_open()
+            require_type("a request's op", op, Op, "as in Op.WRITE")
         self._check_span(local)
         if self.peer is None:
             raise UsageError(f"{self} is not connected; call connect first")
@@ -211,6 +229,8 @@ class QueuePair(ReceiveQueue, ABC):
         if remote is None:
             if op not in SENDS:
                 raise UsageError(f"{op.name} needs the peer's memory: its region's `remote`")
+        elif type(remote) is not RemoteMemory:
+            require_type("`remote`", remote, RemoteMemory, "use the peer's region's .remote")
         elif remote.nbytes < local.nbytes:
             raise misuse("out of bounds", f"{local} do not fit in {remote}")
         if op in ATOMICS and local.nbytes != 8:
@@ -240,6 +260,7 @@ class QueuePair(ReceiveQueue, ABC):
     ) -> None: ...
 
 
+_LARGEST_WORD = 2**64 - 1
 _FETCH_ADD = Op.FETCH_ADD  # Looking up a member of an enum is slow.
 _OPERATIONS = {
     Transport.RC: frozenset(Op),

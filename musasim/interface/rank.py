@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from musasim.interface.channel import Channel, Listener
 from musasim.interface.device import LARGEST_ALLOCATION, Device
-from musasim.interface.errors import UsageError, require_range, suggestion
+from musasim.interface.errors import UsageError, require_range, require_type, suggestion
 from musasim.interface.inventory import Inventory, list_devices
 from musasim.interface.memory import HostAllocation, HostBuffer
 from musasim.interface.nic import CmConnection, CmListener, Nic
@@ -64,6 +64,8 @@ class Rank(Resource, ABC):
 
     def device(self, which: int | str | None = None, *, dialect: str | None = None) -> Device:
         """A GPU by ordinal or PCI address; by default, one for each rank of the host in turn."""
+        if not (which is None or isinstance(which, str) or hasattr(which, "__index__")):
+            raise UsageError(f"name a GPU by its ordinal or its PCI address, not {which!r}")
         devices = self._devices(dialect)
         if which is None:
             return devices[self.local_index % len(devices)]
@@ -92,6 +94,7 @@ class Rank(Resource, ABC):
         """A NIC by name, or the nearest to a GPU; by default, one for each rank in turn."""
         nics = self.nics
         if name is not None:
+            require_type("a NIC's name", name, str, "or use rank.nics[index], or near=gpu")
             names = [nic.name for nic in nics]
             if name not in names:
                 raise UsageError(f"IB device {name} not found. {suggestion(name, names)}")
@@ -99,6 +102,7 @@ class Rank(Resource, ABC):
         active = [nic for nic in nics if nic.port().state == "ACTIVE"] or nics
         if near is None:
             return active[self.local_index % len(active)]
+        require_type("`near`", near, Device, "get one from Rank.device")
         return max(active, key=lambda nic: nic.properties.pci.nearness(near.properties.pci))
 
     def inventory(self) -> Inventory:
@@ -121,6 +125,7 @@ class Rank(Resource, ABC):
 
     def connect(self, qp: QueuePair, peer: int, path: PathConfig | None = None) -> None:
         """Connect to the queue pair that `peer` passes, and wait until both can send."""
+        require_type("what a rank connects", qp, QueuePair, "the call is connect(qp, peer)")
         qp.connect(self.exchange(peer, qp.address), path)
         self.exchange(peer, None)
 

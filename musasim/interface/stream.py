@@ -11,7 +11,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from musasim.interface.errors import UnsupportedError, UsageError, misuse, require_range
+from musasim.interface.errors import (
+    UnsupportedError,
+    UsageError,
+    misuse,
+    require_range,
+    require_type,
+)
 from musasim.interface.kernel import Kernel, Param, Scalar
 from musasim.interface.memory import Buffer, Bytes, DeviceBuffer, HostBuffer
 from musasim.interface.resource import Resource
@@ -102,6 +108,7 @@ class Stream(Resource, ABC):
         self, kernel: Kernel, *args: object, grid: Extent, block: Extent, shared_bytes: int = 0
     ) -> None:
         self._require_open()
+        require_type("what a stream launches", kernel, Kernel)
         if len(args) != len(kernel.params):
             raise UsageError(f"{kernel.name} takes {len(kernel.params)} arguments, not {len(args)}")
         limits = self.device.properties
@@ -135,6 +142,8 @@ class Stream(Resource, ABC):
 
     def _argument(self, param: Param, arg: Any, what: str) -> object:
         if not isinstance(param, Scalar):
+            if not isinstance(param, Param):
+                raise UsageError(f"{what} is declared {param!r}; declare it as in In(np.float32)")
             if arg is not None:
                 self._check_buffer(arg, param.dtype, what)
             return arg

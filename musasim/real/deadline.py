@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable
 from typing import Protocol
 
-from musasim.interface.errors import DeadlineError, UsageError
+from musasim.interface.errors import DeadlineError, as_seconds
 from musasim.interface.rank import DEFAULT_TIMEOUT
 
 _LONGEST_POLL = 3600.0
@@ -20,9 +20,7 @@ class HasDescriptor(Protocol):
 
 class Deadline:
     def __init__(self, timeout: float | None) -> None:
-        self.timeout = DEFAULT_TIMEOUT if timeout is None else timeout
-        if not self.timeout >= 0:
-            raise UsageError(f"a timeout is zero or more seconds, not {timeout!r}")
+        self.timeout = DEFAULT_TIMEOUT if timeout is None else as_seconds("a timeout", timeout)
         self._end = time.monotonic() + self.timeout
 
     @property

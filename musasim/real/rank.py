@@ -13,7 +13,7 @@ import numpy as np
 
 from musasim.interface.channel import Channel, Listener
 from musasim.interface.device import Device
-from musasim.interface.errors import OutOfMemoryError, UsageError
+from musasim.interface.errors import LONGEST_TIME, OutOfMemoryError, as_seconds
 from musasim.interface.inventory import Inventory
 from musasim.interface.memory import Bytes, HostAllocation
 from musasim.interface.nic import CmConnection, CmListener, Nic
@@ -64,9 +64,7 @@ class RealRank(Rank):
         return time.perf_counter() - self._started
 
     def sleep(self, seconds: float) -> None:
-        if not 0 <= seconds < 2**32:
-            raise UsageError(f"a rank sleeps for zero or more seconds, not {seconds!r}")
-        time.sleep(seconds)
+        time.sleep(as_seconds("a sleep", seconds, LONGEST_TIME))
 
     @property
     def nics(self) -> Sequence[Nic]:

@@ -9,7 +9,7 @@ import threading
 from collections import deque
 from contextlib import suppress
 
-from musasim.interface.channel import Channel, Listener
+from musasim.interface.channel import LONGEST_READ, Channel, Listener, as_bytes
 from musasim.interface.errors import ChannelError, DeadlineError, require_range
 from musasim.interface.resource import Resource
 from musasim.real.deadline import Deadline
@@ -91,6 +91,7 @@ class SocketChannel(Channel):
 
     def send(self, data: bytes) -> None:
         self._require_open()
+        data = as_bytes(data)
         if self._sender is None:
             raise self._gone()
         try:
@@ -100,7 +101,7 @@ class SocketChannel(Channel):
 
     def recv(self, nbytes: int, *, timeout: float | None = None) -> bytes:
         self._require_open()
-        require_range("a read's length", nbytes, 0, 2**40)
+        require_range("a read's length", nbytes, 0, LONGEST_READ)
         deadline = Deadline(timeout)
         while len(self._unread) < nbytes:
             if not self._read(deadline):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import deque
 from typing import TYPE_CHECKING
 
-from musasim.interface.channel import Channel, Listener
-from musasim.interface.errors import ChannelError
+from musasim.interface.channel import LONGEST_READ, Channel, Listener, as_bytes
+from musasim.interface.errors import ChannelError, require_range
 from musasim.sim.ordering import START, Clock, join
 
 if TYPE_CHECKING:
@@ -30,13 +30,15 @@ class SimChannel(Channel):
 
     def send(self, data: bytes) -> None:
         self._require_open()
+        data = as_bytes(data)
         if self._hung_up:
             raise ChannelError(f"{self._name} has closed the connection")
         self._rank.act(0.0)
-        self._transmit(bytes(data))
+        self._transmit(data)
 
     def recv(self, nbytes: int, *, timeout: float | None = None) -> bytes:
         self._require_open()
+        require_range("a read's length", nbytes, 0, LONGEST_READ)
         task = self._rank.task
         what = f"{nbytes} bytes from {self._name}"
         task.wait(lambda: len(self._inbox) >= nbytes or self._hung_up, what, timeout)

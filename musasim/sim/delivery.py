@@ -143,7 +143,7 @@ def move(request: Request, place: Place, times: int = 1) -> None:
             target.view[offset + nbytes - 1] = source.view[start + nbytes - 1]
     elif op in ATOMICS:
         word = source.view[start : start + 8]
-        value, (operand, swap) = int.from_bytes(word, "little"), request.operands
+        value, (operand, swap) = int.from_bytes(word, "little"), map(int, request.operands)
         if op is Op.FETCH_ADD:
             old, new = value + (times - 1) * operand, value + times * operand
         else:

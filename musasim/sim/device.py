@@ -10,6 +10,7 @@ from musasim.interface.device import Device, DeviceProperties
 from musasim.interface.errors import DeviceError, OutOfMemoryError, UsageError
 from musasim.interface.kernel import Cost, Estimate
 from musasim.sim.memory import SimDeviceAllocation, SimHostAllocation
+from musasim.sim.steps import checked_cost
 from musasim.sim.stream import SimStream
 
 if TYPE_CHECKING:
@@ -48,17 +49,20 @@ class SimDevice(Device):
         super().__init__(rank, ordinal, properties)
 
     def free_memory(self) -> int:
+        self._require_open()
         self.require_alive()
         if self.suffers("out_of_memory"):
             return 0
         return self.properties.memory - self.world.memory_in_use[self.number]
 
     def synchronize(self) -> None:
+        self._require_open()
+        self.require_alive()
         for stream in list(self.streams):
             stream.synchronize()
 
     def estimate(self, cost: Cost) -> Estimate:
-        work = kernel_work(self.world.profile, cost)
+        work = kernel_work(self.world.profile, checked_cost(cost, "the cost to estimate"))
         return Estimate(work.latency + work.seconds, work.bound)
 
     def suffers(self, kind: FaultKind) -> bool:

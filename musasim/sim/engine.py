@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import simpy
 from greenlet import getcurrent, greenlet
 
-from musasim.interface.errors import DeadlineError, DeadlockError, UsageError, user_line
+from musasim.interface.errors import DeadlineError, DeadlockError, as_seconds, user_line
 from musasim.sim.ordering import START, Clock
 from musasim.trace import Trace
 
@@ -133,8 +133,6 @@ class Task:
             self.raise_pending()
 
     def sleep(self, seconds: float) -> None:
-        if not 0 <= seconds < math.inf:
-            raise UsageError(f"cannot sleep for {seconds!r} seconds")
         start = self.time
         self.time += seconds
         self.sync()
@@ -144,7 +142,7 @@ class Task:
     def wait(self, ready: Callable[[], object], what: object, timeout: float | None = None) -> None:
         """Block until `ready()`. `what`, as text, completes "waits for ..."."""
         start = self.time
-        deadline = math.inf if timeout is None else start + timeout
+        deadline = math.inf if timeout is None else start + as_seconds("a timeout", timeout)
         self.raise_pending()
         while not ready():
             if self.engine.now >= deadline:
@@ -175,7 +173,7 @@ class Task:
 
     def raise_pending(self) -> None:
         if self.killed:
-            raise Killed
+            raise Killed(f"{self.name} was ended by a rank_dead fault, or by an error elsewhere")
         if self._error is not None:
             error, self._error = self._error, None
             raise error

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from musasim.interface.errors import NicError
+from musasim.interface.errors import NicError, require_range
 from musasim.interface.memory import DeviceBuffer, HostBuffer
 from musasim.interface.queues import CompletionQueue, Region, SharedReceiveQueue, Span
 from musasim.interface.verbs import Access, Completion
@@ -74,8 +74,9 @@ class SimCompletionQueue(CompletionQueue):
         self._rank.task.wake()
 
     def poll(self, most: int = 16) -> list[Completion]:
-        if self.closed:
+        if self.closed or type(most) is not int or most < 1:
             self._require_open()
+            require_range("most", most, 1, 2**31)
         return self._take(most) if self._rank.poll(self, self._has_news) else []
 
     def require_sound(self) -> None:

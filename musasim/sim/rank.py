@@ -9,7 +9,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING, cast
 
 from musasim.hardware.topology import host_name
-from musasim.interface.errors import ChannelError, LeakWarning, UsageError, suggestion
+from musasim.interface.errors import (
+    LONGEST_TIME,
+    ChannelError,
+    LeakWarning,
+    UsageError,
+    as_seconds,
+    suggestion,
+)
 from musasim.interface.rank import Rank
 from musasim.interface.verbs import Transport
 from musasim.sim.channel import SimChannel, SimListener, channel_pair
@@ -45,7 +52,7 @@ class SimRank(Rank):
 
     def sleep(self, seconds: float) -> None:
         self.found_empty.clear()
-        self.task.sleep(seconds)
+        self.task.sleep(as_seconds("a sleep", seconds, LONGEST_TIME))
 
     def act(self, seconds: float) -> None:
         """Spend CPU time on something other than polling."""

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from musasim.hardware.gpu_time import GpuWork, copy_work, kernel_work
-from musasim.interface.errors import CheckError, user_line
+from musasim.interface.errors import (
+    CheckError,
+    UsageError,
+    require_callable,
+    require_type,
+    user_line,
+)
 from musasim.interface.kernel import Cost
 from musasim.interface.memory import Buffer, Bytes, DeviceBuffer, HostBuffer
 from musasim.interface.stream import CopyEnd, Launch
@@ -16,6 +24,8 @@ from musasim.sim.memory import locate
 
 if TYPE_CHECKING:
     from musasim.sim.device import SimDevice
+
+_PRECISION = re.compile(r"(b?float|u?int|complex)\d\w*|bool|tf32")
 
 
 class Use(NamedTuple):
@@ -64,6 +74,11 @@ def fill_step(device: SimDevice, buffer: DeviceBuffer, pattern: bytes) -> Step:
 
 def kernel_step(device: SimDevice, launch: Launch) -> Step:
     kernel, line = launch.kernel, user_line()
+    require_callable(f"the twin of kernel {kernel.name}", kernel.twin)
+    cost = kernel.cost
+    if cost is None or callable(cost):
+        cost = kernel.cost_of(launch.args)
+    cost = checked_cost(cost, f"the cost of kernel {kernel.name}")
     arguments = list(zip(kernel.params, launch.args, strict=True))
 
     def effect() -> None:
@@ -80,9 +95,24 @@ def kernel_step(device: SimDevice, launch: Launch) -> Step:
         except (IndexError, ValueError) as error:
             raise _explained(error, kernel.name, line) from error
 
-    work = kernel_work(device.world.profile, kernel.cost_of(launch.args), device.number)
+    work = kernel_work(device.world.profile, cost, device.number)
     uses = [Use(arg, p.reads, p.writes) for p, arg in arguments if isinstance(arg, Buffer)]
     return Step(f"kernel {kernel.name}", work, uses, effect, line)
+
+
+def checked_cost(cost: Cost, what: str) -> Cost:
+    """Only the simulator reads a cost, and a wrong one would pass for a time."""
+    require_type(what, cost, Cost)
+    for name in ("bytes", "operations"):
+        amount = getattr(cost, name)
+        if not (isinstance(amount, int | float | np.number) and 0 <= amount < math.inf):
+            raise UsageError(f"{what} has {name}={amount!r}; give a finite number, 0 or more")
+    if not _PRECISION.fullmatch(str(cost.precision)):
+        raise UsageError(
+            f"{what} has the precision {cost.precision!r}; give a NumPy name such as 'float16', "
+            "or 'tf32' or 'float8'"
+        )
+    return cost
 
 
 def _explained(error: Exception, kernel: str, line: str) -> CheckError:

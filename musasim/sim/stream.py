@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
-from musasim.interface.errors import CheckError, UsageError
+from musasim.interface.errors import CheckError, UsageError, misuse, require_callable, require_type
 from musasim.interface.memory import DeviceBuffer
 from musasim.interface.stream import CopyEnd, Event, Graph, Launch, Stream
 from musasim.sim.engine import Timer
@@ -45,6 +45,9 @@ class SimEvent(Event):
         self.stream.device.require_alive()
 
     def seconds_since(self, start: Event) -> float:
+        require_type("the start", start, Event)
+        if cast(SimEvent, start).stream.device is not self.stream.device:
+            raise misuse("wrong device", f"{start} and {self} are on different clocks")
         start.synchronize()
         self.synchronize()
         return (self.time or 0.0) - (cast(SimEvent, start).time or 0.0)
@@ -97,6 +100,7 @@ class SimStream(Stream):
 
     def wait(self, event: Event) -> None:
         self._require_live_work("wait for an event")
+        require_type("what a stream waits for", event, Event)
         event._require_open()
         if not isinstance(event, SimEvent) or event.stream._task is not self._task:
             raise UsageError("a stream waits for events of its own rank; ranks use a channel")
@@ -111,6 +115,7 @@ class SimStream(Stream):
 
     def capture(self, work: Callable[[], object]) -> SimGraph:
         self._require_live_work("capture again")
+        require_callable("the work to capture", work)
         steps: list[Step] = []
         self._captured = steps
         try:
@@ -164,6 +169,7 @@ class SimStream(Stream):
         self._require_open()
         if self._captured is not None:
             raise UsageError(f"cannot {action} while {self} captures; do it before or after")
+        self.device.require_alive()
 
     def _check(self, step: Step) -> None:
         """Order is known as soon as work is queued, so a race shows whichever side would win."""

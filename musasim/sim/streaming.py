@@ -79,7 +79,7 @@ class _Run:
     def _run_until(self, time: float, *, first_message: bool = False) -> bool:
         """Returns whether the pattern ended first."""
         task, sender, sink = self._task, self._sender, self._sink
-        timeout = self._pattern.timeout or math.inf
+        timeout = math.inf if self._pattern.timeout is None else self._pattern.timeout
         while True:
             if sender and self._sent_at is None and sender.advance():
                 self._finish_sending(sender)

@@ -128,3 +128,44 @@ def test_a_trace_shows_ranks_streams_and_links(tmp_path):
     assert "kernel busy" in {event["name"] for event in events}
     for spans in tracks.values():
         assert all(first[1] <= second[0] + 1e-6 for first, second in pairwise(sorted(spans)))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"program": None}, "must be a function"),
+        ({"program": lambda rank: (yield)}, "no `yield`"),
+        ({"faults": musasim.Fault("link_down")}, "give a list"),
+        ({"overrides": ["nic.mtu=4096"]}, "as in {"),
+        ({"overrides": {1: 2}}, "unknown key 1"),
+        ({"trace": True}, "path of a file"),
+    ],
+)
+def test_a_bad_option_is_refused(options, words):
+    with pytest.raises(musasim.UsageError, match=words):
+        musasim.run(**{"program": id, "sim": "s5000", **options})
+
+
+@pytest.mark.parametrize(
+    ("twin", "cost", "words"),
+    [
+        (None, None, "twin of kernel k must be a function"),
+        (id, 5, "of type Cost"),
+        (id, lambda x: x.nbytes, "of type Cost"),
+        (id, Cost(bytes=-1), "bytes=-1"),
+        (id, Cost(bytes=1, operations=float("nan")), "operations=nan"),
+        (id, Cost(bytes=1, precision="fp16"), "such as 'float16'"),
+    ],
+)
+def test_a_bad_twin_or_cost_is_refused_at_the_launch(twin, cost, words):
+    kernel = Kernel("k", [Out(np.uint8)], "", twin, cost)
+    with musasim.open(sim="s5000") as rank, rank.device().alloc(8) as buffer:
+        stream = rank.device().stream
+        with pytest.raises(musasim.UsageError, match=words):
+            stream.launch(kernel, buffer, grid=1, block=1)
+
+
+@pytest.mark.parametrize("mtu", [4096, "4096 B", "4 KiB", 4096.0])
+def test_an_mtu_is_a_size_like_any_other(mtu):
+    with musasim.open(sim="s5000", overrides={"nic.mtu": mtu}) as rank:
+        assert rank.nic().port().mtu == 4096
