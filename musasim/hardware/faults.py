@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import inf
 from typing import Annotated, Literal, get_args
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from musasim.hardware.parameters import Time
 from musasim.interface.errors import UsageError, suggestion
@@ -28,6 +28,8 @@ EVERY = -1
 Target = Annotated[int, Meta(ge=EVERY)]
 Span = Annotated[float, Meta(gt=0, extra={"dimension": "time"})]
 MOST_FLAPS = 100_000
+ON_A_GPU = ("out_of_memory", "gpu_lost", "no_dmabuf", "no_peer_memory")
+_OWN_FIELD = {"link_degraded": "factor", "packet_loss": "probability", "link_flapping": "period"}
 
 
 class Fault(Struct, frozen=True):
@@ -55,11 +57,28 @@ class Fault(Struct, frozen=True):
         numbers = (self.at, self.duration, self.period, self.factor, self.probability)
         if not all(isinstance(number, int | float) for number in numbers):
             raise UsageError("a fault's times are numbers of seconds, as in at=2e-3")
+        if not all(hasattr(one, "__index__") for one in (self.host, self.gpu, self.nic, self.rank)):
+            raise UsageError("a fault's `host`, `gpu`, `nic` and `rank` are whole numbers")
         if not (0 <= self.at < inf and self.duration > 0 and self.period > 0):
             raise UsageError("a fault's `at` is 0 or more; its `duration` and `period`, more")
         if not (0 < self.factor <= 1 and 0 < self.probability < 1):
-            raise UsageError("a fault's `factor` and `probability` lie between 0 and 1")
+            raise UsageError(
+                "a fault's `factor` and `probability` lie between 0 and 1; "
+                "for a link that passes nothing, use link_down"
+            )
         if self.kind == "link_flapping" and not self.duration / self.period <= MOST_FLAPS:
             raise UsageError(f"link_flapping needs a `duration` of at most {MOST_FLAPS} periods")
         if self.kind == "rank_dead" and self.rank == EVERY:
             raise UsageError("rank_dead needs a `rank`")
+        self._refuse_idle_fields()
+
+    def _refuse_idle_fields(self) -> None:
+        """Ignoring a `gpu` on a link's fault, say, would let it strike every link."""
+        takes = ["at", "duration", "host", "gpu" if self.kind in ON_A_GPU else "nic"]
+        if self.kind == "rank_dead":
+            takes = ["at", "rank"]
+        elif self.kind in _OWN_FIELD:
+            takes.append(_OWN_FIELD[self.kind])
+        for field in structs.fields(self)[1:]:
+            if field.name not in takes and getattr(self, field.name) != field.default:
+                raise UsageError(f"{self.kind} has no `{field.name}`; it takes {', '.join(takes)}")

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from musasim.hardware.faults import EVERY, Fault, FaultKind
+from musasim.hardware.faults import EVERY, ON_A_GPU, Fault, FaultKind
 from musasim.hardware.links import Kind
 from musasim.interface.errors import UsageError
 
 if TYPE_CHECKING:
     from musasim.sim.world import World
 
-_ON_A_GPU = ("out_of_memory", "gpu_lost", "no_dmabuf", "no_peer_memory")
 _ON_A_LINK = ("link_down", "link_flapping", "link_degraded", "packet_loss")
 
 
@@ -31,6 +31,7 @@ class Faults:
             for start, end in _spells(fault):
                 self._schedule(start, fault, targets, True)
                 self._schedule(end, fault, targets, False)
+        self._changes.sort()
 
     def strikes(self, kind: FaultKind, device: int | None) -> bool:
         """Whether it is in force now on a GPU or NIC, given by its cluster-wide number."""
@@ -44,15 +45,15 @@ class Faults:
         faults = self.in_force.get(("packet_loss", nic), ())
         return 1 - math.prod(1 - fault.probability for fault in faults)
 
-    def next_change(self) -> float:
-        now = self._world.engine.now
-        return min((time for time in self._changes if time > now), default=math.inf)
+    def next_change(self, after: float) -> float:
+        index = bisect_right(self._changes, after)
+        return self._changes[index] if index < len(self._changes) else math.inf
 
     def _targets(self, fault: Fault) -> list[int]:
         topology = self._world.topology
         if fault.kind == "rank_dead":
             return list(_chosen(fault, "rank", len(self._world.ranks)))
-        slots = _chosen(fault, "gpu" if fault.kind in _ON_A_GPU else "nic", topology.per_host)
+        slots = _chosen(fault, "gpu" if fault.kind in ON_A_GPU else "nic", topology.per_host)
         hosts = _chosen(fault, "host", topology.hosts)
         return [host * topology.per_host + slot for host in hosts for slot in slots]
 

@@ -51,7 +51,7 @@ class SimDeviceAllocation(DeviceAllocation):
     def _export_dmabuf(self, buffer: DeviceBuffer, pcie_mapping: bool) -> DmaBuf:
         device = self.device
         device.require_alive()
-        if not device.properties.dmabuf or device.suffers("no_dmabuf"):
+        if not device.world.profile.gpu.dmabuf or device.suffers("no_dmabuf"):
             raise UnsupportedError(
                 f"DMA-BUF is not supported on this GPU ({device}); register the buffer itself, "
                 "through the peer-memory module"
@@ -61,6 +61,7 @@ class SimDeviceAllocation(DeviceAllocation):
         return DmaBuf(buffer, _FIRST_DESCRIPTOR + len(self._children), buffer.address % PAGE)
 
     def _ipc_token(self) -> bytes:
+        self.device.require_alive()
         self.device.world.exported[self.address] = self
         return self.address.to_bytes(8)
 

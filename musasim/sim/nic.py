@@ -39,6 +39,8 @@ class SimNic(Nic):
         self.rank = rank
         self.world = rank.world
         self.number = rank.first_device + slot
+        self.dropping_until = 0.0
+        """When it will have sent the last of its unreliable messages into a dead link."""
         self.regions: dict[int, SimRegion] = {}
         self.traffic: WeakValueDictionary[Message, Traffic] = WeakValueDictionary()
         self.connections: dict[int, set[int]] = {}

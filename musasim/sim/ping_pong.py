@@ -17,6 +17,7 @@ from musasim.interface.queues import Span
 from musasim.interface.verbs import FETCHES, RECEIVED, Completion, CompletionError, Op
 from musasim.sim.lanes import Landing, Progress
 from musasim.sim.ordering import Clock, join
+from musasim.sim.retries import ack_timeout
 from musasim.sim.sink import Sink
 
 if TYPE_CHECKING:
@@ -50,6 +51,8 @@ class PingPong:
             self._wait(lambda: self._lane.posted == self._lane.completed)
         finally:
             qp.ping_pong = qp.on_completion = None
+            if qp.far:
+                qp.far.task.wake()
             if self._sink:
                 self._sink.finish()
         if trace := self._world.engine.trace:
@@ -78,8 +81,18 @@ class PingPong:
             self._last_byte(self._pattern.lane.local)[0] = (lane.posted + 1) % 256
         lane.post()
         if self._leads and self._pattern.op not in FETCHES:
-            self._wait(lambda: self._has_arrived(lane.posted))
+            self._await_answer()
         return True
+
+    def _await_answer(self) -> None:
+        """Once the duration is over, the peer may leave without answering the last message."""
+        far = self._qp.far
+
+        def answered() -> bool:
+            return self._has_arrived(self._lane.posted)
+
+        if not self._wait(answered, self._end):
+            self._wait(lambda: answered() or not (far and far.ping_pong))
 
     def _stamp(self) -> None:
         now = self._task.time
@@ -99,18 +112,34 @@ class PingPong:
             if far is None or far.ping_pong is None:
                 return
             ends.append(far.ping_pong)
-        period, now = self._gaps[-1], self._task.time
-        # Other ranks may start to compete at any time, and a seed's latencies need sampling.
-        growth = 1 / 8 if world.jitter or len(world.ranks) > 2 else 8
-        horizon = min(world.faults.next_change(), self._end) - now
+        now = self._task.time
+        period = max(self._gaps[-1], math.ulp(now))
+        # A seed's latencies need sampling, and other ranks may start to compete at any time.
+        growth = 1 / 64 if world.jitter else 1 / 8 if len(world.ranks) > 2 else 8
+        # A round trip in which a fault began or ended is no model for the next ones.
+        horizon = min(world.faults.next_change(now - period), self._end) - now
         left = min(end._lane.left() for end in ends) - 1
         count = int(min(left, (self._lane.posted - 2) * growth, horizon / period - 1))
-        lossy = self._qp.retries.loss()
-        if count < 1 or lossy or not all(end._lane.is_smooth() for end in ends):
+        if count < 1 or not all(end._lane.is_smooth() for end in ends):
             return
-        for end in ends:
-            end._repeat(count, period)
-        self._task.sleep(count * period)
+        if count := self._until_a_loss(ends, count, period):
+            for end in ends:
+                end._repeat(count, period)
+            self._task.sleep(count * period)
+
+    def _until_a_loss(self, ends: list[PingPong], most: int, period: float) -> int:
+        """How many of the next `most` round trips lose no packet. The one after them does."""
+        loss, chance = self._qp.retries.loss(), self._world.chance
+        if not loss:
+            return most
+        if loss == 1 or any(period >= ack_timeout(end._qp.path.ack_timeout) for end in ends):
+            # The last round trip may itself hold a retry.
+            return 0
+        spared = chance.expovariate(-len(ends) * math.log1p(-loss))
+        if spared >= most:
+            return most
+        chance.choice(ends)._qp.retries.loses_next = True
+        return int(spared)
 
     def _repeat(self, count: int, period: float) -> None:
         lane = self._lane
@@ -137,7 +166,7 @@ class PingPong:
         while not (self._failure or self._qp.stopped or ready()):
             # The leader may have skipped far ahead, which is progress.
             last = max(since, self._last_post if self._lane.posted else since)
-            deadline = last + (pattern.timeout or math.inf)
+            deadline = last + (math.inf if pattern.timeout is None else pattern.timeout)
             what = f"its {pattern.op.name} ping-pong, after {self._lane.posted} messages"
             if task.engine.now >= until:
                 return False

@@ -10,6 +10,7 @@ import itertools
 import sys
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, cast
 
 from musasim.hardware.rdma import End, Message, MessageCost
@@ -199,9 +200,16 @@ class SimQueuePair(QueuePair):
 
     def drop_requests(self) -> None:
         """Unreliable transports send into a dead link and think all is well."""
+        nic, rate = self.nic, self.world.profile.nic.link_rate
         for request in self.abandon_requests():
+            start = max(nic.dropping_until, self._last_completion, self._engine.now)
+            self._last_completion = nic.dropping_until = start + request.nbytes / rate
             if request.signaled:
-                self._report(request, Status.SUCCESS)
+                self._engine.call_at(nic.dropping_until, partial(self._dropped, request))
+
+    def _dropped(self, request: Request) -> None:
+        if not self.closed:
+            self._report(request, Status.WR_FLUSH_ERR if self.stopped else Status.SUCCESS)
 
     def _connect(self, peer: QpAddress, path: PathConfig) -> None:
         self.path = path

@@ -34,6 +34,8 @@ class Retries:
         self._refused = False
         self._watching = False
         self._timeouts = self._refusals = 0
+        self.loses_next = False
+        """Set by a pattern that has skipped ahead to the next loss."""
 
     def attempt(self, request: Request) -> None:
         """A message reaches the target. It must not overtake one that is being retried."""
@@ -64,7 +66,8 @@ class Retries:
         if not qp.reliable or request is not next(reversed(qp.outstanding)):
             return 0.0
         timeout = ack_timeout(qp.path.ack_timeout)
-        return timeout if timeout < math.inf and world.chance.random() < self.loss() else 0.0
+        lost, self.loses_next = self.loses_next or world.chance.random() < self.loss(), False
+        return timeout if lost and timeout < math.inf else 0.0
 
     def loss(self) -> float:
         faults, qp = self._world.faults, self._qp

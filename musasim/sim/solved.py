@@ -74,6 +74,8 @@ class SolvedStream:
         """Stop here. What has been served takes effect."""
         self._timer.cancel()
         if self._flowing:
+            # Landing may overflow a queue, which halts the stream again.
+            self._flowing = False
             self._world.network.stop(self._flow)
         self._land()
         self._end()
@@ -108,5 +110,5 @@ class SolvedStream:
             landing.apply(int(min(share, landing.left)), visible)
 
     def _end(self) -> None:
-        self.ended, self._flowing = True, False
+        self.ended = True
         self._task.wake()

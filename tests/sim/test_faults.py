@@ -201,6 +201,29 @@ def test_faults_come_from_a_profile_too(tmp_path):
     assert three_requests([], sim=profile)[0] == failing(Status.RETRY_EXC_ERR)
 
 
+def test_dmabuf_export_returns_when_its_fault_ends():
+    with musasim.open(sim="s5000", faults=[Fault("no_dmabuf", duration=1)]) as rank:
+        buffer = rank.device().alloc(8)
+        rank.sleep(2)
+        assert buffer.export_dmabuf().buffer is buffer
+
+
+def test_a_lost_gpu_refuses_the_calls_that_queue_no_work_too():
+    with musasim.open(sim="s5000", faults=[Fault("gpu_lost", at=1)]) as rank:
+        stream, buffer = rank.device().stream, rank.device().alloc(8)
+        event = stream.record()
+        rank.sleep(2)
+        unused = rank.devices[1]
+        for call in (
+            stream.record,
+            lambda: stream.wait(event),
+            buffer.ipc_handle,
+            unused.synchronize,
+        ):
+            with pytest.raises(musasim.DeviceError, match="DEVICE_UNAVAILABLE"):
+                call()
+
+
 @pytest.mark.parametrize(
     ("make", "words"),
     [
@@ -210,6 +233,11 @@ def test_faults_come_from_a_profile_too(tmp_path):
         (lambda: Fault("link_flapping"), "duration"),
         (lambda: Fault("rank_dead"), "needs a `rank`"),
         (lambda: Fault("link_down", host=2), "0 to 1"),
+        (lambda: Fault("link_down", gpu=3), "has no `gpu`; it takes at, duration, host, nic"),
+        (lambda: Fault("gpu_lost", rank=1), "has no `rank`"),
+        (lambda: Fault("link_down", period=1.0), "has no `period`"),
+        (lambda: Fault("rank_dead", rank=1, duration=1), "has no `duration`"),
+        (lambda: Fault("gpu_lost", gpu="1"), "whole numbers"),
     ],
 )
 def test_a_bad_fault_is_refused(make, words):

@@ -1,0 +1,90 @@
+"""Patterns skip their steady state, and must not mistake a fault's effect for it."""
+
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+import musasim
+from musasim import Fault, Lane, Op, PingPongPattern, QpConfig, StreamPattern, Transport
+from tests.sim.traffic import Traffic, open_lanes, timed
+
+ACK_TIMEOUT = 4.096e-6 * 2**14
+
+
+def ping_pong(op, *faults, seed=0, **length):
+    """The result of the end that starts."""
+
+    def program(rank):
+        with ExitStack() as stack:
+            (lane,) = open_lanes(stack, rank, 1 - rank.index, Traffic(size=8, gpu=False))
+            pattern = PingPongPattern(op=op, size=8, lane=lane, starts=not rank.index, **length)
+            if rank.index and op is Op.READ:
+                result = rank.barrier()
+            else:
+                result = lane.qp.nic.ping_pong(pattern, ready=rank.barrier)
+            rank.barrier()
+            return result
+
+    return musasim.run(program, 2, sim="s5000", faults=faults, seed=seed)[0]
+
+
+@pytest.mark.parametrize(
+    ("op", "kind"),
+    [
+        (Op.SEND, "link_down"),
+        (Op.WRITE, "link_down"),
+        (Op.READ, "link_down"),
+        (Op.READ, "retries_exhausted"),
+        (Op.SEND, "receiver_not_ready"),
+    ],
+)
+def test_a_brief_fault_slows_one_round_trip(op, kind):
+    result = ping_pong(op, Fault(kind, at=2e-3, duration=1e-3, host=1), iterations=2000)
+    gaps = np.repeat(result.gaps, result.counts)
+    assert np.count_nonzero(gaps > 2 * gaps.min()) == 1
+
+
+@pytest.mark.parametrize(("op", "messages"), [(Op.READ, 1), (Op.SEND, 2)])
+def test_a_long_ping_pong_loses_its_share_of_packets(op, messages):
+    result = ping_pong(op, Fault("packet_loss", probability=3e-6, host=1), iterations=10**8)
+    retried = result.counts[result.gaps >= ACK_TIMEOUT].sum()
+    assert retried == pytest.approx(300 * messages, rel=0.2)
+
+
+def test_a_timed_ping_pong_ends_though_its_last_message_comes_too_late():
+
+    nominal = ping_pong(Op.WRITE, duration=0.01).round_trips
+    # The fault meets the leader's message at some of these times, and the answer at others.
+    for shift in np.linspace(0, 1e-5, 5):
+        fault = Fault("link_down", at=1e-3 + shift, duration=1e-3, host=0)
+        assert 0 < ping_pong(Op.WRITE, fault, duration=0.01).round_trips < nominal
+
+
+def test_a_seed_leaves_the_mean_latency_alone():
+    nominal = ping_pong(Op.SEND, iterations=10**5).seconds
+    for seed in (1, 2, 3):
+        seconds = ping_pong(Op.SEND, seed=seed, iterations=10**5).seconds
+        assert seconds == pytest.approx(nominal, rel=0.04)
+
+
+def test_a_receivers_queue_overflows_in_mid_stream():
+    traffic = Traffic(op=Op.SEND, qps=2, iterations=20000)
+    with pytest.raises(musasim.NicError, match="overflowed"):
+        timed(traffic, faults=[Fault("cq_full", at=2e-3, host=1)])
+
+
+def test_an_unreliable_stream_into_a_dead_link_is_no_faster_than_the_port():
+    size, iterations = 65536, 300
+    with musasim.open(sim="s5000", faults=[Fault("link_down", at=1e-6)]) as rank:
+        nic = rank.nic()
+        region, cq = nic.register(rank.alloc_host(size)), nic.completion_queue()
+        qps = [nic.queue_pair(cq, config=QpConfig(transport=Transport.UC)) for _ in range(2)]
+        for qp, other in zip(qps, reversed(qps), strict=True):
+            qp.connect(other.address)
+        lanes = [Lane(qp, region, region.remote) for qp in qps]
+        result = nic.stream(
+            StreamPattern(op=Op.WRITE, size=size, lanes=lanes, iterations=iterations)
+        )
+    assert result.sent == 2 * iterations
+    assert 8 * size * result.sent / result.send_seconds == pytest.approx(390e9, abs=10e9)
