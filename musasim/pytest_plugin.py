@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import pytest
 
@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from musasim.launch import Options
 
 HARDWARE = "hardware"
+_NEED_A_MODEL = ("faults", "overrides", "timing_only")
 _OPTIONS = pytest.StashKey["Options"]()
+_CUT_SHORT = pytest.StashKey[bool]()
 _MARKER = (
     "musasim(**options): options of musasim.run for this test, such as sim, overrides or faults; "
     "a test with overrides or faults is skipped on hardware"
@@ -60,6 +62,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def pytest_runtest_makereport(item: pytest.Item) -> Any:
     report = yield
     options = item.stash.get(_OPTIONS, None)
+    item.stash[_CUT_SHORT] = not report.passed
     if report.failed and options:
         replay = f"Simulated. To replay it: --musasim-seed={options['seed']}"
         report.sections.append(("musasim", replay))
@@ -71,10 +74,12 @@ def musasim_options(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPa
     """What to pass to `musasim.run` or `musasim.open` in this test."""
     marked: dict[str, Any] = {}
     for marker in reversed(list(request.node.iter_markers("musasim"))):
+        if marker.args:
+            raise pytest.UsageError("the musasim marker takes keywords alone, as in sim='s5000'")
         marked |= marker.kwargs
     where = request.config.getoption("--musasim")
     if where == HARDWARE:
-        if any(marked.get(name) for name in ("faults", "overrides", "timing_only")):
+        if any(marked.get(name) for name in _NEED_A_MODEL):
             pytest.skip("its musasim marker needs the simulator")
         monkeypatch.delenv("MUSASIM_SIM", raising=False)
         return {}
@@ -88,13 +93,14 @@ def musasim_options(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPa
 
 
 @pytest.fixture
-def rank(musasim_options: Options) -> Iterator[Rank]:
+def rank(musasim_options: Options, request: pytest.FixtureRequest) -> Iterator[Rank]:
     """One rank. Leaked device memory fails the test."""
     from musasim.launch import open as open_rank
 
     with ExitStack() as stack:
         yield stack.enter_context(open_rank(**musasim_options))
-        with _leaks_fail():
+        # A test that failed or skipped never reached its own clean-up.
+        with _leaks("ignore" if request.node.stash.get(_CUT_SHORT, False) else "error"):
             stack.close()
 
 
@@ -104,9 +110,9 @@ def run_ranks(musasim_options: Options) -> Callable[..., list[Any]]:
     from musasim.launch import run
 
     def run_ranks(program: Callable[[Rank], Any], ranks: int = 2, **options: Any) -> list[Any]:
-        if not musasim_options and any(options.get(name) for name in ("faults", "overrides")):
-            pytest.skip("its faults or overrides need the simulator")
-        with _leaks_fail():
+        if not musasim_options and any(options.get(name) for name in _NEED_A_MODEL):
+            pytest.skip("its options need the simulator")
+        with _leaks("error"):
             return run(program, ranks, **(musasim_options | options))  # type: ignore[arg-type]
 
     return run_ranks
@@ -126,13 +132,14 @@ def time_budget() -> Callable[..., Any]:
 def _time_budget(rank: Rank, seconds: float) -> Iterator[None]:
     from musasim.sim.rank import SimRank
 
-    if not isinstance(rank, SimRank) or rank.world.jitter:
+    if not isinstance(rank, SimRank) or rank.world.seed:
         yield
         return
 
     def settled() -> float:
         for device in rank.gpus:
-            device.synchronize()
+            if not (device.closed or device.suffers("gpu_lost")):
+                device.synchronize()
         return rank.now()
 
     start = settled()
@@ -145,9 +152,9 @@ def _time_budget(rank: Rank, seconds: float) -> Iterator[None]:
 
 
 @contextmanager
-def _leaks_fail() -> Iterator[None]:
+def _leaks(action: Literal["error", "ignore"]) -> Iterator[None]:
     from musasim.interface.errors import LeakWarning
 
     with warnings.catch_warnings():
-        warnings.simplefilter("error", LeakWarning)
+        warnings.simplefilter(action, LeakWarning)
         yield

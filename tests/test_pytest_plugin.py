@@ -39,6 +39,18 @@ def test_a_race_a_leak_and_a_slowdown_each_fail_it(project):
     assert "--musasim-seed=0" in output
 
 
+def test_a_failed_test_is_not_blamed_for_a_leak_and_a_stray_argument_is_refused(project):
+    (project / "test_it.py").write_text(
+        "import pytest\n"
+        "def test_fails(rank):\n    rank.device().alloc(8)\n    assert False\n"
+        "@pytest.mark.musasim('s4000')\ndef test_marked(rank): pass\n"
+    )
+    output = run_pytest(project, "test_it.py")
+    assert "LeakWarning" not in output
+    assert "takes keywords alone" in output
+    assert "1 failed, 1 error" in output
+
+
 @pytest.mark.slow
 def test_one_option_moves_the_tests_to_the_real_backend(project):
     (project / "test_backend.py").write_text("def test_it(rank): assert rank.backend == 'emulated'")
