@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import codecs
+import errno
 import os
 import stat
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -51,9 +53,8 @@ def replacing(path: str | os.PathLike[str], mode: int = 0o666) -> Iterator[Binar
     """A file that takes `path`'s place when the block ends well, and otherwise leaves no trace."""
     given = Path(path)
     try:
-        if given.exists() and not given.is_file():
-            # A device or a pipe, such as /dev/stdout, must be written, never replaced.
-            with given.open("wb") as file:
+        if _is_stream(given):
+            with _open_stream(given) as file:
                 yield file
             return
         target = given.resolve()
@@ -68,6 +69,44 @@ def replacing(path: str | os.PathLike[str], mode: int = 0o666) -> Iterator[Binar
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def require_writable(path: str | os.PathLike[str]) -> None:
+    """Fail now, where `replacing` would fail only after the work is done."""
+    folder = Path(os.path.realpath(path)).parent
+    if os.path.isdir(path or "."):  # noqa: PTH112
+        fault = errno.EISDIR
+    elif os.access(path, os.W_OK) and _is_stream(Path(path)):
+        return
+    elif not os.access(folder, os.F_OK):
+        fault = errno.ENOENT
+    elif not os.access(folder, os.W_OK):
+        fault = errno.EACCES
+    else:
+        return
+    raise UsageError(f"cannot write {path}: {os.strerror(fault)}")
+
+
+def _is_stream(path: Path) -> bool:
+    """A device, a pipe or the file behind /dev/stdout must be written, never replaced."""
+    return path.exists() and (not path.is_file() or _own_output(path) is not None)
+
+
+def _open_stream(path: Path) -> BinaryIO:
+    descriptor = _own_output(path)
+    if descriptor is None:
+        return path.open("wb")
+    # Opening it afresh would empty the log that our output is sent to.
+    sys.stdout.flush()
+    return open(descriptor, "wb", closefd=False)
+
+
+def _own_output(path: Path) -> int | None:
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                return descriptor
+    return None
 
 
 def write_text(path: str | os.PathLike[str], text: str, mode: int = 0o666) -> None:

@@ -1,9 +1,11 @@
 import os
+import subprocess
+import sys
 
 import pytest
 
 from musasim import UsageError
-from musasim.files import read_text, replacing, write_text
+from musasim.files import read_text, replacing, require_writable, write_text
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
@@ -32,3 +34,25 @@ def test_errors_name_the_file(tmp_path):
     (tmp_path / "large").write_bytes(bytes(2 << 20))
     with pytest.raises(UsageError, match="limit of 1 MiB"):
         read_text(tmp_path / "large", 1 << 20)
+
+
+@pytest.mark.parametrize("stream", ["stdout", "stderr"])
+def test_writing_to_our_own_redirected_output_keeps_the_log(tmp_path, stream):
+    log = tmp_path / "log"
+    log.write_text("earlier\n")
+    program = (
+        f"import sys; from musasim import files; print('before', file=sys.{stream}); "
+        f"files.write_text('/dev/{stream}', 'file\\n'); print('after', file=sys.{stream})"
+    )
+    with log.open("a") as output:
+        subprocess.run([sys.executable, "-c", program], check=True, **{stream: output})
+    assert log.read_text().split() == ["earlier", "before", "file", "after"]
+
+
+def test_a_path_that_cannot_be_written_is_known_beforehand(tmp_path):
+    for path, why in ((tmp_path / "no" / "x", "No such"), (tmp_path, "Is a dir"), ("", "Is a dir")):
+        with pytest.raises(UsageError, match=f"cannot write {path}: {why}"):
+            require_writable(path)
+    require_writable(os.devnull)
+    require_writable(tmp_path / "new")
+    assert list(tmp_path.iterdir()) == []
