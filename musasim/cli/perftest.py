@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from musasim import __version__
@@ -17,7 +16,6 @@ if TYPE_CHECKING:
     from musasim.hardware.profile import Profile
     from musasim.launch import Options
     from musasim.perf.calibration.rdma.live import Judge
-    from musasim.perf.perftest.printer import Annotate
 
 UPSTREAM_VERSION = "6.29"
 
@@ -47,7 +45,7 @@ def main(tool: str, argv: list[str]) -> int:
 
 def _run(settings: Settings, given: dict[str, Any]) -> None:
     from musasim.cli.common import BACKEND_LABELS, parse_overrides
-    from musasim.perf.perftest import notes
+    from musasim.files import require_writable
     from musasim.perf.perftest.api import play_both_ends, simulated_options
     from musasim.perf.perftest.printer import Printer, check_limits
     from musasim.perf.perftest.session import Session
@@ -61,12 +59,16 @@ def _run(settings: Settings, given: dict[str, Any]) -> None:
     if "timing_only" in given:
         options["timing_only"] = True
     simulation = simulated_options(options)
-    annotate: Annotate = notes.about
+    if settings.out_json:
+        require_writable(settings.json_file)
+    if "trace" in given:
+        require_writable(given["trace"])
+    model = None
     if simulation is not None:
         settings = replace(settings, server=settings.server or "simulated")
-        annotate = partial(notes.about_simulated, cast("Profile", simulation["sim"]))
-    judge = _judge(settings, annotate, given["expect"]) if "expect" in given else None
-    printer = judge or Printer(settings, annotate)
+        model = cast("Profile", simulation["sim"])
+    judge = _judge(settings, model, given["expect"]) if "expect" in given else None
+    printer = judge or Printer(settings, model)
     if simulation is not None:
         print(BACKEND_LABELS["simulated"], file=sys.stderr)
         rows = play_both_ends(settings, printer, simulation)
@@ -83,8 +85,8 @@ def _run(settings: Settings, given: dict[str, Any]) -> None:
         raise PerftestError(f"short of what {given['expect']} expects (--expect); see the notes")
 
 
-def _judge(settings: Settings, annotate: Annotate, profile: str) -> Judge:
+def _judge(settings: Settings, model: Profile | None, profile: str) -> Judge:
     from musasim.hardware.loading import load_profile
     from musasim.perf.calibration.rdma.live import Judge
 
-    return Judge(settings, annotate, load_profile(profile))
+    return Judge(settings, model, load_profile(profile))

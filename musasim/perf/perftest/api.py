@@ -13,7 +13,7 @@ from typing import Unpack
 
 from musasim import launch
 from musasim.interface.channel import Channel
-from musasim.interface.errors import UsageError
+from musasim.interface.errors import MusasimError, UsageError
 from musasim.interface.rank import Rank
 from musasim.perf.perftest.layout import Layout, Shape, shape
 from musasim.perf.perftest.observer import Observer
@@ -79,4 +79,16 @@ def play_both_ends(settings: Settings, observer: Observer, options: launch.Optio
 
     # The times are the same without the bytes, which can be many gigabytes.
     options = {"timing_only": not settings.needs_bytes, **options}
-    return launch.run(end, ranks=2, **options)[CLIENT]
+    try:
+        return launch.run(end, ranks=2, **options)[CLIENT]
+    except MusasimError as error:
+        _name_the_end(error)
+        raise
+
+
+def _name_the_end(error: MusasimError) -> None:
+    """The launcher's note gives a rank, which means nothing to a user of these tools."""
+    error.__notes__ = [
+        note.replace(f"rank {SERVER}", "the server").replace(f"rank {CLIENT}", "the client")
+        for note in getattr(error, "__notes__", ())
+    ]

@@ -26,9 +26,9 @@ class JsonFile:
         self._rows: deque[str] = deque(maxlen=MOST_ROWS)
         self._count = 0
 
-    def add(self, row: Row) -> None:
+    def add(self, row: Row, extrapolated: bool | None = None) -> None:
         settings, backend = self._settings, self._setup.backend
-        self._rows.append(_plain_object(_record(row)))
+        self._rows.append(_plain_object(_record(row) | {"extrapolated": extrapolated}))
         self._count += 1
         document = {
             "test_info": _plain_object(text.facts(settings, self._setup)),

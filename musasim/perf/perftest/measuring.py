@@ -101,16 +101,24 @@ class Measurement:
             self._wait_for_run()
         if not settings.bidirectional:
             self._add(row)
-        elif settings.uses_receives and not settings.counted:
-            self._add(replace(row, direction="local"))
         else:
-            remote = self._control.swap_report(row, self._patience(running=True))
-            self._add(row.plus(remote))
-            if settings.report_both and not settings.all_sizes:
-                self._add(replace(row, direction="local"))
-                self._add(replace(remote, direction="remote"))
+            self._add_both_directions(row, result)
         if barrier_after and settings.verb == "send":
             self._wait_for_run()
+
+    def _add_both_directions(self, local: BandwidthRow, result: StreamResult) -> None:
+        settings = self._settings
+        if settings.uses_receives and not settings.counted:
+            # Upstream's ends swap no reports here: each counts its receives with its sends.
+            remote = statistics.bandwidth_row(local.bytes, result, sent=False)
+            both = replace(local.plus(remote), iterations=local.iterations + remote.iterations)
+        else:
+            remote = self._control.swap_report(local, self._patience(running=True))
+            both = local.plus(remote)
+        self._add(both)
+        if settings.report_both and not settings.all_sizes:
+            self._add(replace(local, direction="local"))
+            self._add(replace(remote, direction="remote"))
 
     def _hand_over_last_row(self) -> None:
         self._wait_for_run()

@@ -11,6 +11,8 @@ from musasim.perf.perftest.settings import MOST_PEAK_ITERATIONS, Settings
 if TYPE_CHECKING:
     from musasim.hardware.profile import Profile
 
+_FIRST_NIC = "mlx5_0"
+
 
 def about(row: Row, settings: Settings) -> Iterator[str]:
     """Sizes that get the same note share one line."""
@@ -28,10 +30,16 @@ def about(row: Row, settings: Settings) -> Iterator[str]:
 
 def about_simulated(profile: Profile, row: Row, settings: Settings) -> Iterator[str]:
     yield from about(row, settings)
+    if is_extrapolated(profile, row, settings):
+        yield f"an extrapolation: {profile.name} was fitted to no measurement like this one."
+    if unmodelled := _unmodelled_options(settings):
+        yield f"the model has no cost for {' or '.join(unmodelled)}; hardware may be slower."
+
+
+def is_extrapolated(profile: Profile, row: Row, settings: Settings) -> bool:
     memory = "gpu" if settings.gpu else "host"
     covered = profile.covers(coverage_name(settings), row.bytes, settings.qps, memory)
-    if not (covered and is_plain(settings, profile)):
-        yield f"an extrapolation: {profile.name} was fitted to no measurement like this one."
+    return not (covered and is_plain(settings, profile))
 
 
 def coverage_name(settings: Settings) -> str:
@@ -41,11 +49,24 @@ def coverage_name(settings: Settings) -> str:
 
 def is_plain(settings: Settings, profile: Profile) -> bool:
     """Whether the options that those ranges do not record are the usual ones."""
-    first_gpu = settings.gpu is None or settings.gpu.which == 0
+    first_nic = settings.device in (None, _FIRST_NIC)
+    usual_path = settings.gpu is None or (settings.gpu.which == 0 and first_nic)
     usual_window = settings.latency or (settings.tx_depth >= 100 and settings.post_list == 1)
     usual_port = not 0 < settings.mtu < profile.nic.mtu and settings.transport == "RC"
     usual_reads = not 0 < settings.reads < profile.nic.max_reads
-    return first_gpu and usual_window and usual_port and usual_reads and not settings.events
+    unusual = settings.events or settings.align or _unmodelled_options(settings)
+    return usual_path and usual_window and usual_port and usual_reads and not unusual
+
+
+def _unmodelled_options(settings: Settings) -> list[str]:
+    """Those that can slow a real stream, and leave a simulated one as it was."""
+    starves = settings.uses_receives and settings.rx_depth < settings.tx_depth
+    given = {
+        "--disable_pcie_relaxed": settings.strict_ordering,
+        "--use-srq": settings.srq,
+        "a receive queue shorter than the send queue (-r)": starves,
+    }
+    return [name for name, is_given in given.items() if is_given and not settings.latency]
 
 
 def _about_bandwidth(row: BandwidthRow, settings: Settings) -> Iterator[str]:
@@ -53,8 +74,6 @@ def _about_bandwidth(row: BandwidthRow, settings: Settings) -> Iterator[str]:
         yield f"a peak of 0.00 means not measured: {_why_no_peak(settings)}."
     if settings.bidirectional and settings.infinite:
         yield "as upstream, the row is twice this end's direction, not the measured sum."
-    elif settings.bidirectional and settings.uses_receives and not settings.counted:
-        yield "as upstream, the row is this end's direction alone; add the peer's."
 
 
 def _why_no_peak(settings: Settings) -> str:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, groupby, repeat
+from typing import TYPE_CHECKING
 
 from musasim.perf.perftest import notes, text
 from musasim.perf.perftest.errors import RULE, PerftestError
@@ -15,15 +17,16 @@ from musasim.perf.perftest.settings import Settings
 from musasim.perf.perftest.statistics import DROPPED_SAMPLES, Samples
 from musasim.perf.perftest.wire import Key
 
-Annotate = Callable[[Row, Settings], Iterable[str]]
+if TYPE_CHECKING:
+    from musasim.hardware.profile import Profile
 
 
 class Printer(Observer):
-    """`annotate` gives the notes about a row, which are printed below the table."""
+    """`model` is the profile that the run is simulated on, if any."""
 
-    def __init__(self, settings: Settings, annotate: Annotate = notes.about) -> None:
+    def __init__(self, settings: Settings, model: Profile | None = None) -> None:
         self._settings = settings
-        self._annotate = annotate
+        self._model = model
         self._json: JsonFile | None = None
         self._sizes_by_note: dict[str, list[int]] = {}
         self._last_notes: list[str] = []
@@ -53,7 +56,8 @@ class Printer(Observer):
     def addresses(self, local: Sequence[Key], remote: Sequence[Key]) -> None:
         settings = self._settings
         for side, keys in (("local", local), ("remote", remote)):
-            self._frame(*(line for key in keys for line in text.address(settings, side, key)))
+            shown = [replace(key, psn=text.SIMULATED_PSN) for key in keys] if self._model else keys
+            self._frame(*(line for key in shown for line in text.address(settings, side, key)))
         if settings.sends or not settings.latency:
             self._frame(RULE, text.column_titles(settings))
 
@@ -68,13 +72,14 @@ class Printer(Observer):
 
     def row(self, row: Row) -> None:
         settings = self._settings
-        is_part = _is_part_of_a_sum(row, settings)
+        is_part = _is_part_of_a_sum(row)
         if is_part and isinstance(row, BandwidthRow):
             heading = f"\n {row.direction.capitalize()} results: "
             self._frame(RULE, heading, RULE, text.column_titles(settings))
         self._print(text.row_line(settings, row))
         if self._json:
-            self._json.add(row)
+            model = self._model
+            self._json.add(row, notes.is_extrapolated(model, row, settings) if model else None)
         if not is_part:
             self._keep_notes(row)
 
@@ -85,8 +90,14 @@ class Printer(Observer):
             whole_run = len(sizes) == 1 or set(noted) >= set(sizes)
             self.note(note if whole_run else f"{_spans(noted, sizes)} bytes: {note}")
 
+    def notes_about(self, row: Row) -> Iterator[str]:
+        """They are printed below the table."""
+        if self._model:
+            return notes.about_simulated(self._model, row, self._settings)
+        return notes.about(row, self._settings)
+
     def _keep_notes(self, row: Row) -> None:
-        found = list(self._annotate(row, self._settings))
+        found = list(self.notes_about(row))
         for note in found:
             if not self._settings.infinite:
                 self._sizes_by_note.setdefault(note, []).append(row.bytes)
@@ -122,9 +133,8 @@ def check_limits(settings: Settings, rows: Sequence[Row]) -> None:
         )
 
 
-def _is_part_of_a_sum(row: Row, settings: Settings) -> bool:
-    summed = settings.counted or not settings.uses_receives
-    return summed and isinstance(row, BandwidthRow) and row.direction in ("local", "remote")
+def _is_part_of_a_sum(row: Row) -> bool:
+    return isinstance(row, BandwidthRow) and row.direction in ("local", "remote")
 
 
 def _print_samples(samples: Samples) -> None:

@@ -12,7 +12,7 @@ Direction = Literal["one-way", "both", "local", "remote"]
 class BandwidthRow:
     bytes: int
     iterations: int
-    """Messages measured, over all QPs; in a sum of two directions, this end's."""
+    """Messages measured, over all QPs; in a sum of two directions, as upstream counts them."""
     gbps: float
     """The average, in 10^9 bits of payload a second."""
     peak_gbps: float | None

@@ -50,6 +50,25 @@ def needs_scatter_off(settings: Settings) -> bool:
     return settings.gpu is not None and settings.verb == "send" and small
 
 
+def idle_options(settings: Settings) -> list[tuple[str, str]]:
+    """Those that were given and have no effect, each with the reason."""
+    has_limit = settings.limit_bw is not None or settings.limit_msgrate is not None
+    lists_samples = settings.histogram or settings.unsorted
+    names_file = settings.json_file != Settings.json_file
+    cases = {
+        ("--perform_warm_up", "outside one-sided bandwidth tests"): settings.warm_up
+        and (settings.latency or settings.uses_receives),
+        ("--out_json_file", "without --out_json"): names_file and not settings.out_json,
+        ("-w or -y", "in a latency test"): has_limit and settings.latency,
+        ("-w or -y", "with --run_infinitely"): has_limit and settings.infinite,
+        ("-H or -U", "with -D"): lists_samples and not settings.counted,
+        ("--report-both", "without -b"): settings.report_both and not settings.bidirectional,
+        ("--report-both", "with -a"): settings.report_both and settings.all_sizes,
+        ("-f", "without -D"): settings.margin > 0 and settings.counted,
+    }
+    return [case for case, applies in cases.items() if applies]
+
+
 def _notice(settings: Settings, *lines: str) -> Settings:
     return replace(settings, notices=(*settings.notices, *lines))
 

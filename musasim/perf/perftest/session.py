@@ -20,7 +20,7 @@ from musasim.perf.perftest.layout import Layout, buffer_layout
 from musasim.perf.perftest.measuring import Measurement
 from musasim.perf.perftest.observer import Observer, Setup
 from musasim.perf.perftest.rows import Row
-from musasim.perf.perftest.rules import PEAK_WARNING
+from musasim.perf.perftest.rules import PEAK_WARNING, idle_options
 from musasim.perf.perftest.settings import Settings
 from musasim.perf.perftest.wire import Key
 
@@ -63,10 +63,8 @@ class Session:
         blind = settings.receives and not settings.sends
         if not (settings.latency or settings.no_peak) and (blind or not settings.measures_peak):
             observer.notice(PEAK_WARNING)
-        if settings.warm_up and (settings.latency or settings.uses_receives):
-            observer.note("As upstream, only one-sided bandwidth tests have a warm-up.")
-        if settings.json_file != Settings.json_file and not settings.out_json:
-            observer.note("As upstream, --out_json_file writes nothing without --out_json.")
+        for option, reason in idle_options(settings):
+            observer.note(f"As upstream, {option} does nothing {reason}.")
 
     def _named_adapter(self) -> Adapter:
         nic = named_nic(self._rank, self._settings)

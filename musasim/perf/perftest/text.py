@@ -11,6 +11,8 @@ from musasim.perf.perftest.settings import Settings
 from musasim.perf.perftest.wire import Key
 
 BANNER = "\n".join(["", "*" * 36, "* Waiting for client to connect... *", "*" * 36])
+SIMULATED_PSN = 0xF1C710
+"""It marks a saved log, in the one field that every test prints and no script can count on."""
 _VERBS = {"send": "Send", "write": "RDMA_Write", "read": "RDMA_Read", "atomic": "Atomic"}
 
 

@@ -207,3 +207,57 @@ def test_limits_set_the_status(command, limits, words):
     assert len(outcome.rows) == 1
     assert outcome.status == bool(words)
     assert words in outcome.stderr if words else "Error" not in outcome.stderr
+
+
+@pytest.mark.parametrize("tool", ["ib_send_bw", "ib_write_bw --write_with_imm", "ib_write_bw"])
+def test_a_timed_bidirectional_row_is_both_directions(simulated, tool):
+    ((*_, counted, _),) = simulated(f"{tool} -b").rows
+    both, local, remote = simulated(f"{tool} -b -D 4 --report-both").rows
+    assert both[3] == pytest.approx(counted, rel=0.02)
+    assert both[3] == pytest.approx(local[3] + remote[3], abs=0.02)
+    # Upstream's loop for sends and immediates counts its receives too.
+    assert both[1] == local[1] + (0 if tool == "ib_write_bw" else remote[1])
+
+
+@pytest.mark.parametrize(
+    ("options", "extrapolated"),
+    [
+        ("", False),
+        ("-d mlx5_0", False),
+        *((unusual, True) for unusual in ("-d mlx5_4", "--align", "--disable_pcie_relaxed")),
+        *((unusual, True) for unusual in ("-r 16", "--use-srq", "-m 256")),
+    ],
+)
+def test_text_and_json_say_what_was_never_measured(simulated, options, extrapolated):
+    line = f"ib_send_bw -s 8192 -q 4 --use_musa=0 --use_musa_dmabuf --out_json {options}"
+    assert ("an extrapolation" in simulated(line).stderr) == extrapolated
+    (row,) = json.loads(Path("perftest_out.json").read_text())["rows"]
+    assert row["extrapolated"] is extrapolated
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "ib_read_lat -w 5",
+        "ib_read_lat -H -D 2",
+        "ib_send_bw --perform_warm_up",
+        "ib_send_bw --report-both",
+        "ib_send_bw -a -b --report-both",
+        "ib_send_bw -f 1",
+        "ib_send_bw --out_json_file=x",
+    ],
+)
+def test_an_option_with_no_effect_gets_a_note(simulated, line):
+    assert simulated(line).stderr.count("does nothing") == 1
+    assert "does nothing" not in simulated(line.split()[0]).stderr
+
+
+@pytest.mark.parametrize("option", ["--out_json --out_json_file", "--trace"])
+def test_a_file_that_cannot_be_written_is_refused_before_the_run(command, option):
+    status, stdout, stderr = command(f"ib_write_bw --sim s5000 {option}=missing/x.json")
+    assert (status, stdout) == (1, "")
+    assert "cannot write missing/x.json" in stderr
+
+
+def test_a_simulated_error_names_its_end(command):
+    assert command("ib_write_bw --sim s5000 -x 40").stderr.endswith("on the server.\n")

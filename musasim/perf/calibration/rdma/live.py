@@ -14,7 +14,7 @@ from musasim.perf.measurements import PerftestRow
 from musasim.perf.measurements.perftest_run import UNNAMED_GPU
 from musasim.perf.perftest.api import BandwidthRow, GpuMemory, Row, Settings, parse
 from musasim.perf.perftest.observer import Observer, Setup
-from musasim.perf.perftest.printer import Annotate, Printer
+from musasim.perf.perftest.printer import Printer
 from musasim.perf.perftest.session import Session
 
 
@@ -49,8 +49,8 @@ def as_measurement(row: Row, settings: Settings, setup: Setup) -> PerftestRow:
 class Judge(Printer):
     """Adds each row's expected figure and verdict to the notes. The link rate is the profile's."""
 
-    def __init__(self, settings: Settings, annotate: Annotate, profile: Profile) -> None:
-        super().__init__(settings, lambda row, own: [*annotate(row, own), *self._judge(row, own)])
+    def __init__(self, settings: Settings, model: Profile | None, profile: Profile) -> None:
+        super().__init__(settings, model)
         self.shortfalls = 0
         self._profile = profile
         self._setup: Setup | None = None
@@ -59,11 +59,10 @@ class Judge(Printer):
         self._setup = setup
         super().header(setup)
 
-    def _judge(self, row: Row, settings: Settings) -> Iterator[str]:
+    def notes_about(self, row: Row) -> Iterator[str]:
+        yield from super().notes_about(row)
         assert self._setup is not None
-        measured = as_measurement(row, settings, self._setup)
-        if isinstance(row, BandwidthRow) and row.direction == "local":
-            measured = replace(measured, value=2 * measured.value)
+        measured = as_measurement(row, self._settings, self._setup)
         if measured.value <= 0:
             self.shortfalls += 1
             yield "SHORT: no message completed."
