@@ -23,7 +23,8 @@ _DEVICE = re.compile(
     r"device \d+ \[[^\]]{0,40}\] ?(?P<gpu>.*)"
 )
 _OUR_RANKS = re.compile(r"Ranks: ([1-9]\d{0,4}), nodes: ([1-9]\d{0,4}), GPU: (.*)")
-_OUR_REMARK = re.compile(r" # (?:ring|tree|direct|hierarchical)\b.*")
+_OUR_ROUTING = re.compile(r"Routing: (tokens=\d.{0,200})")
+_OUR_REMARK = re.compile(r" # (ring|tree|direct|hierarchical)\b.*")
 _TITLES = re.compile(r"\b(?:size[ ,;]+count|bytes[ ,;]+N)[ ,;].{0,60}time[ ,;]+algbw")
 _LIBRARY_MESSAGE = re.compile(r"[^\s:]{0,80}:\d+:\d+ \[\d+\] (?:\S+ )?[NRM]CCL (?:INFO|WARN).*")
 _VERSION = re.compile(r"\b([NRM]CCL) version ?:? (\d[\d.]{0,12}\d)")
@@ -53,6 +54,7 @@ class CollectiveLog:
         self._streams = Streams(self._all[0])
         self._announced: str | None = None
         self._library: str | None = None
+        self._algorithm: str | None = None
 
     def take(self, line: int, text: str) -> bool:
         """Whether the line was one of ours."""
@@ -74,12 +76,16 @@ class CollectiveLog:
             ranks, nodes = int(ours[1]), int(ours[2])
             run.hosts = {rank: str(rank * nodes // ranks) for rank in range(ranks)}
             run.gpu = None if ours[3].strip() == "none" else ours[3].strip()
+        elif routing := _OUR_ROUTING.search(text):
+            self._stream_for_header(text[: routing.start()]).run.routing = routing[1]
         elif titles := _TITLES.search(text):
             self._start_table(text[: titles.start()], text[titles.start() :])
         elif "Avg bus bandwidth" in text or "Out of bounds values" in text:
             self._streams.get(re.split("Avg bus|Out of", text)[0]).has_titles = False
-        elif not self._take_result(line, _OUR_REMARK.sub("", text)):
-            return self._note_command(text)
+        else:
+            remark = _OUR_REMARK.search(text)
+            self._algorithm = remark[1] if remark else None
+            return self._take_result(line, _OUR_REMARK.sub("", text)) or self._note_command(text)
         return True
 
     def refuse(self, line: int, message: str) -> None:
@@ -178,12 +184,12 @@ class CollectiveLog:
             stream.run.operation = stream.run.operation or self._announced
             self._announced = None
         try:
-            stream.results.append(_result(stream, line, cells))
+            stream.results.append(_result(stream, line, cells, self._algorithm))
         except ValueError as error:
             self.refuse(line, str(error))
 
 
-def _result(stream: _Stream, line: int, cells: list[str]) -> Result:
+def _result(stream: _Stream, line: int, cells: list[str], algorithm: str | None) -> Result:
     size, count, dtype, *rest = cells
     reduction = rest.pop(0) if rest[0].isalpha() and rest[0].lower() not in ("nan", "inf") else None
     # Titles do not settle it: the root may be blank, or lost to a message from the library.
@@ -201,6 +207,7 @@ def _result(stream: _Stream, line: int, cells: list[str]) -> Result:
         dtype=dtype or None,
         reduction=reduction,
         root=root,
+        algorithm=algorithm,
         time_us=None if stream.times_the_cpu else numbers.printed(rest[0]) * stream.microseconds,
         algbw=numbers.printed(rest[1]),
         busbw=numbers.printed(rest[2]),
@@ -215,7 +222,8 @@ def _result(stream: _Stream, line: int, cells: list[str]) -> Result:
             )
     if result.bytes < 0 or not 0 <= result.busbw <= 2.05 * result.algbw + 0.02:
         raise ValueError(f"a busbw of {rest[2]} GB/s is impossible with an algbw of {rest[1]}")
-    if result.time_us:
+    # With routing, the size is one token's, and the bandwidth is that of them all.
+    if result.time_us and not stream.run.routing:
         slack = _DISAGREEMENT + numbers.rounding(rest[0]) * stream.microseconds / abs(
             result.time_us
         )

@@ -32,6 +32,7 @@ class Result:
     dtype: str | None
     reduction: str | None
     root: int | None
+    algorithm: str | None
     time_us: float | None
     algbw: float
     busbw: float
@@ -51,6 +52,8 @@ class CollectiveRun:
     operation: str | None = None
     gpu: str | None = None
     iterations: int | None = None
+    routing: str | None = None
+    """Of a dispatch or a combine, as `musasim collective` prints it."""
     hosts: dict[int, str] = field(default_factory=dict)
     """Each listed rank's host."""
 
@@ -60,10 +63,11 @@ class CollectiveRun:
         if not results:
             return
         known, inferred = self._describe(max(results, key=lambda each: each.algbw), facts, file)
-        notes = [library, f"inferred: {' '.join(inferred)}" if inferred else None]
+        notes = [library, self.routing, f"inferred: {' '.join(inferred)}" if inferred else None]
         known |= {"file": file, "notes": "; ".join(filter(None, notes)) or None}
         for result in results:
             known |= {"line": result.line, "bytes": result.bytes, "dtype": result.dtype}
+            known["algorithm"] = result.algorithm
             if result.time_us is None:
                 yield CollectiveRow(metric="busbw", value=result.busbw, unit="GB/s", **known)
             else:

@@ -94,6 +94,9 @@ def read_document(document: Document, file: str, facts: Facts) -> list[Row | Pro
             if item.get("direction") not in ("local", "remote")
         ]
         PerftestLog(file, found).take_document(content["test_info"], results)
+    elif "healthy" in content and not any(kind_of(item) for _, item in items):
+        message = "this is a verdict, as doctor and matrix give, and holds no measurement rows"
+        return [Problem(file, document.lines.start, message)]
     elif "rows" in content:
         found += [_our_row(content, item, file, line) for line, item in items]
     else:

@@ -12,6 +12,7 @@ from typing import Any
 from musasim import files
 from musasim.interface.errors import UsageError
 from musasim.perf.measurements import lines, tables
+from musasim.perf.measurements.bench_log import BenchLog
 from musasim.perf.measurements.collective_log import CollectiveLog
 from musasim.perf.measurements.documents import find_documents, read_document
 from musasim.perf.measurements.perftest_log import PerftestLog
@@ -31,9 +32,10 @@ LARGEST_FILE = 64 << 20
 MOST_FIGURES = 1_000_000
 STANDARD_INPUT = "-"
 
-# Our label, our command line, or the process number that only a simulated GPU run prints.
+# Our label, our command line, or the process number and PSN that only simulated runs print.
 _SIMULATED = re.compile(
     r"\b(?:SIMULATED|EMULATED)\b|musasim\b.{0,300} --sim[ =]|\bMUSASIM_SIM=\S|\[pid = 0,"
+    r"|PSN 0xf1c710"
 )
 _RESULTS_INSIDE = re.compile(r"#bytes|algbw|test_info|\d \d+ +\d+\.\d\d +\d+\.\d\d")
 _PACKED = {
@@ -90,6 +92,7 @@ def _read_log(text: str, raw_lines: list[str], name: str, facts: Facts) -> list[
             )
     found: list[Row | Problem] = []
     perftest, collectives = PerftestLog(name, found), CollectiveLog(name, found, facts)
+    bench = BenchLog(name, found)
     simulated = False
     for number, raw in enumerate(raw_lines, 1):
         if not raw:
@@ -101,7 +104,7 @@ def _read_log(text: str, raw_lines: list[str], name: str, facts: Facts) -> list[
                     found.append(Problem(name, number, f"{message}; put back the line breaks"))
             elif line := lines.cleaned(part):
                 simulated = simulated or _SIMULATED.search(line) is not None
-                if not collectives.take(number, line):
+                if not (bench.take(number, line) or collectives.take(number, line)):
                     perftest.take(number, line)
         _require_few(found, name)
     perftest.finish()
