@@ -143,6 +143,8 @@ def _print_results(results: Results, folder: Path) -> None:
         print_table([*titles, "bottleneck" if results.bottlenecks else ""], rows)
     if sentence := headline(results):
         print(f"\n{sentence}")
+    if results.extrapolation_warning:
+        print(results.extrapolation_warning)
     print(f"Wrote report.html, results.csv and results.json in {folder}")
     if find_spec("matplotlib") is None:
         _tell(PLOT_ADVICE)

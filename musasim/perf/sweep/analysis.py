@@ -16,10 +16,11 @@ from musasim.perf.sweep.point import Outcome
 CASE = ""
 """In a sample's settings, what tells it from its point's other rows. No axis has this name."""
 
-_USUAL_METRICS = ("busbw_gb_s", "bandwidth", "median", "mean", "value", "time_us")
+_USUAL_METRICS = ("busbw_gb_s", "bandwidth", "gbps", "median", "mean", "value", "time_us")
 _CASE_COLUMNS = (
     *("case", "name", "tool", "operation", "kind", "op", "implementation", "shape", "dtype"),
     *("direction", "metric", "batch", "rank", "size", "bytes"),
+    *("from_host", "from_nic", "from_gpu", "to_host", "to_nic", "to_gpu"),
 )
 
 
@@ -96,15 +97,39 @@ class Results:
     @property
     def metric_warning(self) -> str | None:
         wanted = self.plan.metric
-        if wanted is None or wanted == self.metric or not self._rows:
+        if wanted not in (None, self.metric) and self._rows:
+            hint = suggestion(f"{wanted}", self._numeric_columns)
+            return f"no row has a number called {wanted!r}. {hint}"
+        lacking = sum(
+            not any(_is_number(row.get(self.metric or "")) for row in outcome.rows)
+            for _, outcome in self.points
+            if outcome and outcome.rows
+        )
+        if lacking and self.metric:
+            return f"{lacking} of the points give no {self.metric}, and are in results.csv alone"
+        return None
+
+    @property
+    def extrapolation_warning(self) -> str | None:
+        outside = sum(row.get("extrapolated") is True for row in self._rows)
+        if not outside:
             return None
-        return f"no row has a number called {wanted!r}. {suggestion(wanted, self._numeric_columns)}"
+        return (
+            f"{outside} of {len(self._rows)} results are extrapolations beyond what the profile "
+            "was fitted to."
+        )
+
+    @cached_property
+    def metric_name(self) -> str:
+        """A measurement row's figure is its `value`, and its `metric` says of what."""
+        named = {row.get("metric") for row in self._rows} if self.metric == "value" else set()
+        return f"{(named.pop() if len(named) == 1 else None) or self.metric}"
 
     @cached_property
     def metric_title(self) -> str:
         units = {sample.unit for sample in self.samples}
         unit = units.pop() if len(units) == 1 else None
-        return f"{self.metric} ({unit})" if unit else f"{self.metric}"
+        return f"{self.metric_name} ({unit})" if unit else self.metric_name
 
     @cached_property
     def case_columns(self) -> list[str]:

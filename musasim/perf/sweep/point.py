@@ -132,13 +132,23 @@ def _run(job: Job, scratch: Path, stop: threading.Event) -> Outcome:
             command += ["--out_json", f"--out_json_file={results}"]
         else:
             command.append("--json")
-    if status := _wait(job, command, environment, scratch, stop):
+    status = _wait(job, command, environment, scratch, stop)
+    if status and not (status == 1 and _is_verdict(scratch / "stdout")):
         ending = f"killed by signal {-status}" if status < 0 else f"exit status {status}"
         said = _tail(scratch / "stderr") or _tail(scratch / "stdout")
         said = said.replace(f"{scratch}{os.sep}", "")  # The same wherever the point ran.
         return Outcome(error=f"{ending}: {said}" if said else ending)
     rows, simulated = rows_in(read_text(results, LARGEST_OUTPUT))
     return Outcome(rows=rows, simulated=simulated or job.sim is not None)
+
+
+def _is_verdict(output: Path) -> bool:
+    """A health check exits 1 for what it found, and that is its result."""
+    try:
+        document = json.loads(read_text(output, LARGEST_OUTPUT))
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(document, dict) and document.get("healthy") is False
 
 
 def _program(words: tuple[str, ...]) -> list[str]:

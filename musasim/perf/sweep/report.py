@@ -51,10 +51,10 @@ def headline(results: Results) -> str | None:
         return None
     top = results.effects[0]
     if top.largest_spread == 0:
-        return f"No parameter changes {results.metric}."
+        return f"No parameter changes {results.metric_name}."
     return (
-        f"{top.parameter} matters most: it moves {results.metric} by {top.mean_spread:.0%} on "
-        f"average, highest at {top.highest_at} and lowest at {top.lowest_at}."
+        f"{top.parameter} matters most: it moves {results.metric_name} by {top.mean_spread:.0%} "
+        f"on average, highest at {top.highest_at} and lowest at {top.lowest_at}."
     )
 
 
@@ -69,6 +69,8 @@ def _introduction(results: Results) -> Iterator[Element]:
         yield _tag(
             "p", "SIMULATED: these figures come from a model, not from hardware.", css="label"
         )
+    if warning := results.extrapolation_warning:
+        yield _tag("p", warning)
     command = shlex.join(plan.words if plan.is_program else ("musasim", *plan.words))
     fixed = described(({"sim": plan.sim} if plan.sim else {}) | dict(plan.overrides))
     counts = ", ".join(f"{count} {status}" for status, count in results.counts.items() if count)
