@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import TYPE_CHECKING
 
 from musasim.cli.common import (
@@ -53,11 +52,11 @@ def main(argv: list[str]) -> int:
     if arguments.json:
         print_json(records, simulated=profile is not None, backend=rank.backend)
         return 0
-    print(f"{BACKEND_LABELS[rank.backend]} {device}", file=sys.stderr)
+    print(f"{BACKEND_LABELS[rank.backend]} {device}")
     titles = ["kind", "op", "shape", "dtype", ">bytes", ">us", ">GB/s", "bound"]
     print_table(titles, [_cells(row, bound) for row, bound in results])
     if outside := sum(bool(record.get("extrapolated")) for record in records):
-        print(f"{outside} of {len(records)} are extrapolations from the profile.", file=sys.stderr)
+        print(f"{outside} of {len(records)} are extrapolations from the profile.")
     return 0
 
 
