@@ -56,13 +56,15 @@ def _plan(arguments: argparse.Namespace, *, simulated: bool) -> Plan:
     usual = _DEFAULT_SIZES.get(operation, 32 << 20)
     first, last = arguments.minbytes, arguments.maxbytes
     first = min(usual, usual if last is None else last) if first is None else first
-    last = max(usual if operation not in _DEFAULT_SIZES else 0, first) if last is None else last
+    if last is None:
+        last = max(usual, first) if arguments.stepbytes or arguments.stepfactor > 1 else first
+    step = 1 << 20 if arguments.stepbytes is None else arguments.stepbytes
     # A simulation has nothing to warm up, and repeats itself.
     iterations, warmups = (1, 0) if simulated else (20, 1)
     iterations = iterations if arguments.iters is None else arguments.iters
     return Plan(
         operation=operation,
-        sizes=size_range(first, last, arguments.stepbytes, arguments.stepfactor),
+        sizes=size_range(first, last, step, arguments.stepfactor),
         algorithm=arguments.algorithm,
         dtype=_TYPE_NAMES.get(arguments.datatype, arguments.datatype),
         reduction=arguments.op,
@@ -112,8 +114,8 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("as in nccl-tests").add_argument
     add("-b", "--minbytes", type=_size, metavar="SIZE", help="first size (32M); K is 1024")
-    add("-e", "--maxbytes", type=_size, metavar="SIZE", help="last size (32M)")
-    add("-i", "--stepbytes", type=_size, metavar="SIZE", default=1 << 20, help="increment (1M)")
+    add("-e", "--maxbytes", type=_size, metavar="SIZE", help="last size (32M; or with no step, -b)")
+    add("-i", "--stepbytes", type=_size, metavar="SIZE", help="increment (1M)")
     add("-f", "--stepfactor", type=float, metavar="FACTOR", default=1, help="in place of -i")
     add("-g", "--ngpus", type=int, metavar="G", default=1, help="above 1, as --gpus-per-node")
     add("-n", "--iters", type=int, metavar="N", help="timed iterations (20; simulated, 1)")

@@ -10,7 +10,6 @@ from musasim.hardware.parameters import Library
 from musasim.hardware.profile import Profile
 
 EVERY_OPERATION = "all"
-_ONE_SLICE = 64 << 10
 
 
 class Crossing(NamedTuple):
@@ -68,8 +67,10 @@ def library_times(
     if not serial:
         return [("call", latency, "latency")]
     moving = serial - library.overlap * (serial - max(totals.values()))
-    # A small buffer has too few slices to keep the library's pipeline full.
-    moving *= 1 + (library.ramp_size / max(nbytes, _ONE_SLICE)) ** library.ramp_power
+    # A small buffer has too few slices to keep the library's pipeline full. For the smallest it
+    # changes to a protocol that needs no pipeline, but wastes a fixed share of each link.
+    filled = 1 / (1 + (library.ramp_size / nbytes) ** library.ramp_power)
+    moving /= max(filled, library.ramp_floor)
     total = (latency**library.knee + moving**library.knee) ** (1 / library.knee)
     scale = total / (latency + moving)
     return [

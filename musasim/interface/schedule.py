@@ -36,7 +36,7 @@ class Transfers(NamedTuple):
     write_at: Integers
     nbytes: Integers
 
-    def take(self, rows: NDArray[np.bool_] | slice) -> Transfers:
+    def take(self, rows: NDArray[np.bool_] | Integers | slice) -> Transfers:
         return Transfers(*(column[rows] for column in self))
 
 
@@ -56,7 +56,7 @@ class Sums(NamedTuple):
 
 
 class Reorder(NamedTuple):
-    """Every rank copies equal pieces: the k-th that it writes is the `order[k]`-th that it reads."""
+    """Every rank copies equal pieces: the k-th written is the `order[k]`-th read."""
 
     write_at: int
     read_at: int
@@ -113,6 +113,12 @@ def stripes(transfers: Transfers, token: int) -> Stripes:
         message = np.where(lanes > 1, nbytes // lanes // ALIGNMENT * ALIGNMENT, nbytes)
     message = np.minimum(message, LARGEST_MESSAGE)
     return Stripes(lanes, message, -(-nbytes // message))
+
+
+def running_total(ranks: Integers, amounts: Integers) -> Integers:
+    """It starts again with each rank. `ranks` are in order."""
+    total = np.cumsum(amounts)
+    return total - (total - amounts)[np.searchsorted(ranks, ranks)]
 
 
 def local_cost(nbytes: int, inputs: int = 0) -> Cost:

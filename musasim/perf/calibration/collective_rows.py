@@ -30,8 +30,11 @@ _UNKNOWN_LINKS = ("switch", 900e9)
 _NO_KNOWN_LIMIT = {
     **dict.fromkeys(("pcie.rate", "gpu.rdma_rate", "gpu.misaligned_write_rate"), inf),
     **dict.fromkeys(("nic.fetch_window", "nic.fetch_window_per_qp", "nic.message_rate"), inf),
-    **{"gpu.misaligned_read_cost": 1.0, "nic.qp_message_time": 0.0, "nic.mtu": 4096},
-    **{"nic.latency": 0.5e-6, "fabric.kind": "switch"},
+    "gpu.misaligned_read_cost": 1.0,
+    "nic.qp_message_time": 0.0,
+    "nic.mtu": 4096,
+    "nic.latency": 0.5e-6,
+    "fabric.kind": "switch",
 }
 _USUAL_GPUS = 8
 

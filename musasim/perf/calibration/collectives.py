@@ -41,8 +41,10 @@ _BOUNDS = {
     "overlap": (0.05, 1.0),
     "ramp_size": (16.0, 2.0**33),
     "ramp_power": (0.2, 1.0),
+    "ramp_floor": (0.01, 1.0),
     "knee": (1.0, 3.0),
 }
+_SHAPE = ("ramp_size", "ramp_power", "ramp_floor", "knee")
 _MOST_REMEMBERED = 4096
 _SHORTEST_SWEEP = 4
 Traffic: TypeAlias = dict[str, list[StepTraffic]]
@@ -114,7 +116,7 @@ class CollectiveModel(RowModel[CollectiveRow]):
             names = ["call_time", "gpu_link_efficiency", "network_efficiency"]
             if operation not in MOE:
                 sweep = len({job.nbytes for job in jobs}) > 1
-                names += ["overlap", *(["ramp_size", "ramp_power", "knee"] if sweep else [])]
+                names += ["overlap", *(_SHAPE if sweep else [])]
                 names += ["peer_time"] if len({job.ranks for job in jobs}) > 1 else []
             found += [Unknown(f"library.{operation}.{name}", *_BOUNDS[name]) for name in names]
         return found
@@ -233,6 +235,7 @@ def _guess(rows: Sequence[tuple[CollectiveRow, _Solved]]) -> dict[str, float]:
         "overlap": 0.0 if moe else 0.9,
         "ramp_size": 0.0 if moe else 2.0**20,
         "ramp_power": 0.5,
+        "ramp_floor": 0.3,
         "knee": 1.0 if moe else 1.2,
     }
 

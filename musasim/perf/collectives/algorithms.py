@@ -8,7 +8,17 @@ from functools import partial
 
 import numpy as np
 
-from musasim.interface.schedule import ALIGNMENT, RESULT, SOURCE, Integers, Reorder, Schedule, Step
+from musasim.interface.schedule import (
+    ALIGNMENT,
+    RESULT,
+    SOURCE,
+    Integers,
+    Reorder,
+    Schedule,
+    Step,
+    Transfers,
+    running_total,
+)
 from musasim.perf.collectives.building import (
     Builder,
     TooLargeError,
@@ -181,6 +191,7 @@ def _exchange(
     builder: Builder, task: Task, size: int, stride: int, out: int, source: int, ring: bool = False
 ) -> None:
     """An all-to-all of equal blocks, within groups of `size` ranks."""
+    require_listable(task.ranks * (1 if ring else size - 1))
     rank = np.arange(task.ranks)[:, None]
     own, block = rank // stride % size, task.nbytes // size
 
@@ -192,36 +203,39 @@ def _exchange(
             copies(rank, out + own * block, source + own * block, kept),
         )
 
-    _add_shifts(builder, f"exchange among {size} ranks, {stride} apart", step, task, size, ring)
+    _add_shifts(builder, f"exchange among {size} ranks, {stride} apart", step, size, ring)
 
 
 def _exchange_tokens(builder: Builder, task: Task, algorithm: str) -> None:
-    """Both buffers hold whole messages, grouped by the other rank."""
-    nbytes = task.nbytes * (task.tokens if task.operation == "dispatch" else task.tokens.T)
-    read_at = SOURCE + np.cumsum(nbytes, axis=1) - nbytes
-    write_at = RESULT + np.cumsum(nbytes, axis=0) - nbytes
-    rank = np.arange(task.ranks)[:, None]
+    """Both buffers hold whole messages, grouped by the other rank. Most pairs may have none."""
+    tokens = task.tokens if task.operation == "dispatch" else task.tokens.T
+    require_listable(int(np.count_nonzero(tokens)))
+    sender, receiver = np.nonzero(tokens)
+    nbytes = tokens[sender, receiver].astype(np.int64) * task.nbytes
+    read_at = SOURCE + running_total(sender, nbytes) - nbytes
+    write_at, order = RESULT - nbytes, np.argsort(receiver.astype(np.uint16), kind="stable")
+    write_at[order] += running_total(receiver[order], nbytes[order])
+    own = sender == receiver
+    kept = copies(sender[own], write_at[own], read_at[own], nbytes[own])
 
-    def step(ahead: Integers) -> Step:
-        pair, own = (rank, (rank + ahead) % task.ranks), (rank, rank)
-        kept = nbytes[own] * (ahead[-1] == task.ranks - 1)
-        return Step(
-            transfers(*pair, read_at[pair], write_at[pair], nbytes[pair]),
-            copies(rank, write_at[own], read_at[own], kept),
-            token=task.nbytes,
-        )
+    def step(shifts: Integers) -> Step:
+        ahead = (receiver - sender) % task.ranks
+        rows = np.flatnonzero((ahead >= shifts[0]) & (ahead <= shifts[-1]))
+        rows = rows[np.argsort((sender * task.ranks + ahead)[rows], kind="stable")]
+        sent = Transfers(sender, receiver, read_at, write_at, nbytes).take(rows)
+        is_last = shifts[-1] == task.ranks - 1
+        return Step(sent if rows.size else None, kept if is_last else None, task.nbytes)
 
-    _add_shifts(builder, task.operation, step, task, task.ranks, algorithm == "ring")
+    _add_shifts(builder, task.operation, step, task.ranks, algorithm == "ring")
 
 
 def _add_shifts(
-    builder: Builder, name: str, step: Callable[[Integers], Step], task: Task, size: int, ring: bool
+    builder: Builder, name: str, step: Callable[[Integers], Step], size: int, ring: bool
 ) -> None:
     """Send to the member 1 ahead, 2 ahead and so on: one after another, or all at once."""
     if ring:
         builder.repeat(name, lambda turn: step(np.array([turn + 1])), size - 1, alike=False)
     else:
-        require_listable(task.ranks * (size - 1))
         builder.add(name, lambda: step(np.arange(1, size)))
 
 

@@ -100,11 +100,11 @@ def on_simulated_ranks(
     require_range("the number of ranks with --rank-by-rank", ranks, 1, MOST_SIMULATED_RANKS)
     require_range(f"GPUs a node, on {profile.name},", per_node, 1, profile.host.gpus)
     largest = plan.task(max(plan.sizes), ranks, per_node).volume * ranks
-    # The slow cables are picked among those in use, as in bulk.
+    # As in bulk, the seed picks slow cables among those in use, and leaves latencies alone.
     slow = Topology(profile, nodes, plan.seed, per_node).fabric.slow_nics
     places = (divmod(nic, profile.host.gpus) for nic in sorted(slow))
     faults = tuple(Fault("link_degraded", host=host, nic=slot) for host, slot in places)
-    profile = profile.with_values({"fabric.slow_links": 0}, DEFAULT)
+    profile = profile.with_values({"fabric.slow_links": 0, "host.jitter": 0.0}, DEFAULT)
     profile = msgspec.structs.replace(profile, faults=profile.faults + faults)
     results = launch.run(
         _Program(plan, observer, vendor=False, nodes=None, extrapolated=True),

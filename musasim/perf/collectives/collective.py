@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from musasim.interface.errors import UsageError, suggestion
+from musasim.interface.errors import UsageError, require_range, suggestion
 from musasim.interface.memory import DeviceBuffer, HostBuffer
 from musasim.interface.rank import Rank
 from musasim.interface.resource import Resource
@@ -32,7 +32,7 @@ Buffer: TypeAlias = DeviceBuffer | HostBuffer
 
 
 class Collective(Resource):
-    """One collective between two buffers on every rank: connected once, and run any number of times.
+    """One collective between two buffers on every rank: connected once, and run many times.
 
     All ranks make it, run it and close it together. The buffers are both on a GPU, or both in
     host memory. `source` may lie in `result`, or the reverse, as in NCCL's in-place calls.
@@ -80,7 +80,7 @@ class Collective(Resource):
             per_host=ranks_per_host(hosts),
             nbytes=nbytes,
             root=root,
-            tokens=np.array(counts, np.int64),
+            tokens=np.array(counts, np.int32),
         )
         self._check_sizes(task, source, result)
         self.received = task.buffer_sizes(rank.index)[1]
@@ -89,11 +89,12 @@ class Collective(Resource):
         plan = schedule(task, self.algorithm)
         steps = list(plan.steps())
         with ExitStack() as stack:
-            self._stream = device and stack.enter_context(device.create_stream())
+            self._stream = stack.enter_context(device.create_stream()) if device else None
             self._allocate: Callable[[int], Buffer] = device.alloc if device else rank.alloc_host
             buffers = {SOURCE: source, RESULT: result}
             if plan.scratch:
-                buffers[SCRATCH] = scratch = stack.enter_context(self._allocate(plan.scratch))
+                buffers[SCRATCH] = scratch = self._allocate(plan.scratch)
+                stack.enter_context(scratch)
                 if self._stream and isinstance(scratch, DeviceBuffer):
                     self._stream.fill(scratch)
                     self._stream.synchronize()
@@ -171,7 +172,8 @@ class Collective(Resource):
         out, pieces = (at(self._buffers, place, nbytes) for place in (work.write_at, work.read_at))
         word = np.gcd.reduce([8, work.piece, out.address, pieces.address])
         kernel = local.reorder_kernel(np.dtype(f"u{word}"))
-        order = stack.enter_context(self._allocate(work.order.nbytes))
+        order = self._allocate(work.order.nbytes)
+        stack.enter_context(order)
         if isinstance(order, DeviceBuffer):
             order.write(work.order)
             order.device.load(kernel)
@@ -226,6 +228,7 @@ def _counts(operation: str, tokens: ArrayLike | None, token_bytes: int, rank: Ra
     counts = np.asarray(tokens)
     if counts.shape != (rank.size,) or counts.dtype.kind not in "iu" or counts.min() < 0:
         raise UsageError(f"{operation} needs `tokens`: a count for each of the {rank.size} ranks")
+    require_range("a count of tokens", counts.max(), 0, 2**31 - 1)
     if token_bytes < 1:
         raise UsageError(f"{operation} needs `token_bytes`, the size of one token's message")
     return [int(count) for count in counts]

@@ -41,7 +41,7 @@ class Contents:
         if operation in ("broadcast", "sendrecv"):
             return self._part(rows[task.root if operation == "broadcast" else rank - 1], 0, nbytes)
         if operation in MOE:
-            sizes = task.nbytes * (task.tokens if operation == "dispatch" else task.tokens.T)
+            sizes = task.token_bytes()
             starts, lengths = sizes[:, :rank].sum(axis=1), sizes[:, rank]
         else:
             lengths = np.full(task.ranks, task.piece)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from musasim.interface.schedule import Integers, Step
+from musasim.interface.schedule import ALIGNMENT, Integers, Step
 from musasim.perf.collectives.building import (
     Builder,
     aligned,
@@ -68,12 +68,13 @@ class Split:
         self._low, self._high = low, high
         self._unit, self._total = unit, total
         self.longest = aligned(-(-int((high - low).max()) // level.size) * unit)
-        self.even = total % (unit * level.stride * level.size) == 0
+        self.even = total % (ALIGNMENT * level.stride * level.size) == 0
         self._name = f"{level.size} ranks, {level.stride} apart"
 
     def edge(self, member: Integers) -> Integers:
         """In units, where a member's chunk starts."""
-        return self._low + (self._high - self._low) * member // self.level.size
+        edge: Integers = self._low + (self._high - self._low) * member // self.level.size
+        return edge
 
     def chunk(self, member: Integers) -> tuple[Integers, Integers]:
         """The offset and length in bytes of a member's chunk."""
@@ -161,7 +162,7 @@ class Split:
     def _near(self, root: int) -> Integers:
         """Whether a rank and the root differ at this level and earlier ones alone."""
         span = self.level.stride * self.level.size
-        return (self.rank // span == root // span).astype(np.int64)
+        return np.where(self.rank // span == root // span, 1, 0)
 
 
 def splits(levels: list[Level], ranks: int, unit: int, total: int) -> list[Split]:

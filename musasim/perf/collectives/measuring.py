@@ -97,7 +97,8 @@ class Bench:
         with ExitStack() as stack:
             wholes: list[Buffer] = []
             for nbytes in [max(sizes)] if in_place else sizes:
-                wholes.append(stack.enter_context(allocate(max(nbytes, 1)))[:nbytes])
+                wholes.append(allocate(max(nbytes, 1))[:nbytes])
+                stack.enter_context(wholes[-1])
                 _fill(wholes[-1])
             if in_place:
                 starts = [self._rank.index * size * (size < max(sizes)) for size in sizes]
@@ -154,7 +155,7 @@ class Bench:
                 _pieces(each, np.full(ranks, task.piece)) for each in (source, result)
             )
         else:
-            sizes = task.nbytes * (task.tokens if operation == "dispatch" else task.tokens.T)
+            sizes = task.token_bytes()
             sends, receives = _pieces(source, sizes[index]), _pieces(result, sizes[:, index])
         return lambda: library.exchange(sends, receives)
 

@@ -19,7 +19,9 @@ from musasim.perf.collectives.task import (
 
 TYPES = {
     **{name: name for name in ("int8", "uint8", "int32", "uint32", "int64", "uint64", "bfloat16")},
-    **{"half": "float16", "float": "float32", "double": "float64"},
+    "half": "float16",
+    "float": "float32",
+    "double": "float64",
 }
 """NumPy's name for each of nccl-tests'."""
 MOST_SIZES = 10_000
@@ -70,7 +72,7 @@ class Plan:
             per_host=per_host,
             nbytes=whole_size(self.operation, size, ranks, self.item),
             root=self.root,
-            tokens=route(self.routing, ranks, self.seed) if moe else np.zeros((0, 0), np.int64),
+            tokens=route(self.routing, ranks, self.seed) if moe else np.zeros((0, 0), np.int32),
         )
 
 

@@ -6,12 +6,15 @@ import functools
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from musasim.interface.errors import UsageError, require_range
 from musasim.interface.schedule import Integers
 
-MOST_RANKS = 4096
-_MOST_DRAWS = 1 << 22
+MOST_RANKS = 12_288
+MOST_MESSAGES = 1 << 26
+_MESSAGES_AT_ONCE = 1 << 18
+_MOST_SKEW = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,29 +29,46 @@ class Routing:
 
     def __post_init__(self) -> None:
         require_range("--tokens", self.tokens, 1, 1 << 20)
-        require_range("--top-k", self.top_k, 1, self.experts or 128)
+        require_range("--top-k", self.top_k, 1, min(self.experts or 64, 64))
         if self.experts is not None:
             require_range("--experts", self.experts, 1, 1 << 16)
-        if not 0 <= self.skew <= 10:
-            raise UsageError(f"--skew lies between 0 (even) and 10, not {self.skew}")
+        if not 0 <= self.skew <= _MOST_SKEW:
+            raise UsageError(f"--skew lies between 0 (even) and {_MOST_SKEW}, not {self.skew}")
 
 
-@functools.lru_cache(maxsize=8)
-def route(routing: Routing, ranks: int, seed: int) -> Integers:
+@functools.lru_cache(maxsize=2)
+def route(routing: Routing, ranks: int, seed: int) -> NDArray[np.int32]:
     """How many messages rank i dispatches to rank j. Each token picks `top_k` distinct experts."""
     require_range("the number of ranks in dispatch or combine", ranks, 1, MOST_RANKS)
+    messages = routing.tokens * routing.top_k
+    require_range("--tokens times --top-k times the ranks", ranks * messages, 1, MOST_MESSAGES)
     experts = routing.experts or ranks * max(1, round(256 / ranks))
     chance = np.random.default_rng(seed)
     weights = chance.permutation(np.arange(1, experts + 1) ** -float(routing.skew))
     home = np.arange(experts) * ranks // experts
-    counts = np.zeros((ranks, ranks), np.int64)
-    batch = max(1, _MOST_DRAWS // experts)
-    for rank in range(ranks):
-        for done in range(0, routing.tokens, batch):
-            # The first to ring of exponential clocks are a weighted draw without replacement.
-            shape = min(batch, routing.tokens - done), experts
-            clocks = chance.standard_exponential(shape, np.float32) / weights
-            chosen = np.argpartition(clocks, routing.top_k - 1)[:, : routing.top_k]
-            counts[rank] += np.bincount(home[chosen].ravel(), minlength=ranks)
+    counts = np.zeros((ranks, ranks), np.int32)
+    batch = max(1, _MESSAGES_AT_ONCE // messages)
+    for first in range(0, ranks, batch):
+        rows = counts[first : first + batch]
+        chosen = _pick(chance, weights, len(rows) * routing.tokens, routing.top_k)
+        sender = np.repeat(np.arange(len(rows)), messages)
+        np.add.at(rows.reshape(-1), sender * ranks + home[chosen].ravel(), np.int32(1))
     counts.flags.writeable = False
     return counts
+
+
+def _pick(
+    chance: np.random.Generator, weights: NDArray[np.float64], tokens: int, top_k: int
+) -> Integers:
+    """A weighted draw without replacement for each token."""
+    starts = np.cumsum(weights) - weights
+    left = np.full(tokens, weights.sum())
+    chosen = np.zeros((tokens, top_k), np.int64)
+    for turn in range(top_k):
+        # A point among the weights that are left, which then steps over those that are taken.
+        point = chance.random(tokens) * np.maximum(left, 0)
+        for taken in np.sort(chosen[:, :turn]).T:
+            point += weights[taken] * (point >= starts[taken])
+        chosen[:, turn] = np.searchsorted(starts, point, "right") - 1
+        left -= weights[chosen[:, turn]]
+    return chosen

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from musasim.interface.errors import UsageError, require_range, suggestion
 from musasim.interface.schedule import Integers
@@ -39,7 +41,7 @@ class Task:
     nbytes: int
     """The larger of a rank's two buffers; for dispatch and combine, one token's message."""
     root: int = 0
-    tokens: Integers = field(default_factory=lambda: np.zeros((0, 0), np.int64))
+    tokens: NDArray[np.int32] = field(default_factory=lambda: np.zeros((0, 0), np.int32))
     """For dispatch and combine: how many tokens rank i dispatches to rank j."""
 
     def __post_init__(self) -> None:
@@ -62,7 +64,12 @@ class Task:
             self.piece if self.operation == "reduce_scatter" else self.nbytes,
         )
 
-    @property
+    def token_bytes(self) -> Integers:
+        """For dispatch and combine: the bytes that rank i sends to rank j."""
+        tokens = self.tokens if self.operation == "dispatch" else self.tokens.T
+        return tokens.astype(np.int64) * self.nbytes
+
+    @cached_property
     def volume(self) -> float:
         """The bytes that algbw counts: for dispatch and combine, one rank's messages."""
         if self.operation in MOE:

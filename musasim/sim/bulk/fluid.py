@@ -14,6 +14,7 @@ Floats: TypeAlias = NDArray[np.float64]
 TOLERANCE = 2e-3
 _INTERVAL = 0.25
 """The share of the remaining time for which one set of rates holds."""
+_STAGGER_INTERVALS = 12
 _TIE = 1 + 1e-3
 
 
@@ -68,6 +69,7 @@ def last_end(flows: Flows, uses: Uses) -> float:
     one size meet it at once.
     """
     now = float(flows.start.min())
+    stagger = float(flows.start.max()) - now
     end = 0.0
     while flows.work.size:
         work, cap, weight = flows.work, flows.cap, flows.weight
@@ -81,7 +83,11 @@ def last_end(flows: Flows, uses: Uses) -> float:
         if latest - earliest <= TOLERANCE * latest:
             return max(end, float((np.minimum(shared, earliest) + flows.tail).max()))
 
-        interval = max(_INTERVAL * (earliest - now), TOLERANCE * latest / 2)
+        interval = _INTERVAL * (earliest - now)
+        if (waiting := start[start > now]).size:
+            # A link cannot make up later for the time before its flows had started.
+            interval = min(interval, max(waiting.min() - now, stagger / _STAGGER_INTERVALS))
+        interval = max(interval, TOLERANCE * latest / 2)
         wanted = np.minimum(work, cap * np.maximum(now + interval - start, 0))
         left = work - interval * fair_rates(wanted / interval, weight, uses)
         now += interval

@@ -63,11 +63,13 @@ class Paths:
         first_gpu = transfers.sender // per_host * topology.per_host
         work = transfers.nbytes.astype(np.float64)
         seconds, latency = np.full_like(work, SHORTEST), np.zeros_like(work)
+        weight = np.ones_like(work)
         by_kind: dict[Kind, list[tuple[Integers, Integers, Floats]]] = {}
         for each in np.flatnonzero(np.bincount(pair)).tolist():
             flow, copy = np.flatnonzero(pair == each), self._copies[each]
             alone = copy.seconds if by_copies else topology.bottleneck(copy.demands)[0]
             seconds[flow], latency[flow] = max(alone, SHORTEST), copy.latency * by_copies
+            weight[flow] = _SAMPLE_COPY / max(copy.demands.values())
             for link, amount in copy.demands.items():
                 kind, index = split(link)
                 scale = topology.per_host if kind is Kind.MTLINK_PAIR else 1
@@ -81,7 +83,7 @@ class Paths:
             self._uses(kind, *map(np.concatenate, zip(*rows, strict=True)))
             for kind, rows in by_kind.items()
         ]
-        flows = Flows(work, _SAMPLE_COPY / seconds, np.ones_like(work), latency, 0 * work)
+        flows = Flows(work, _SAMPLE_COPY / seconds, weight, latency, 0 * work)
         return flows, Uses.joined(uses)
 
     def _between_switches(

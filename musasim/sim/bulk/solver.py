@@ -14,7 +14,6 @@ from musasim.hardware.profile import Profile
 from musasim.hardware.topology import Topology
 from musasim.interface.errors import UsageError, require_range
 from musasim.interface.schedule import (
-    Integers,
     Phase,
     Reorder,
     Schedule,
@@ -22,6 +21,7 @@ from musasim.interface.schedule import (
     Sums,
     Transfers,
     local_cost,
+    running_total,
     stripes,
 )
 from musasim.sim.bulk.fluid import Floats, Flows, Uses, last_end
@@ -97,9 +97,9 @@ class BulkSolver:
             for step, times in self._samples(phase):
                 if step.transfers is None:
                     continue
-                near, far = self._by_distance(step.transfers)
-                gpu_links = self._cross(self._stores(part) for part in _batches(near))
-                network = self._cross(self._writes(part, step.token) for part in _batches(far))
+                near, far = (self._batches(step.transfers, near=each) for each in (True, False))
+                gpu_links = self._cross(map(self._stores, near))
+                network = self._cross(self._writes(part, step.token) for part in far)
                 peers = int(np.bincount(step.transfers.sender).max())
                 found.append(StepTraffic(phase.name, times, peers, gpu_links, network))
         if self._ranks == 1 and schedule.phases:
@@ -117,22 +117,27 @@ class BulkSolver:
         for sample in range(count):
             yield phase.step((2 * sample + 1) * phase.rounds // (2 * count)), phase.rounds / count
 
-    def _by_distance(self, transfers: Transfers) -> tuple[Transfers, Transfers]:
-        near = transfers.sender // self._per_host == transfers.receiver // self._per_host
-        return transfers.take(near), transfers.take(~near) if near.any() else transfers
+    def _batches(self, transfers: Transfers, *, near: bool) -> Iterator[Transfers]:
+        """Those within hosts, or between them: whole senders at a time, to bound the memory."""
+        sender = transfers.sender
+        edges = [*np.searchsorted(sender, sender[::MOST_SHARED]).tolist(), len(sender)]
+        for start, stop in itertools.pairwise(dict.fromkeys(edges)):
+            part = transfers.take(slice(start, stop))
+            wanted = (part.sender // self._per_host == part.receiver // self._per_host) == near
+            if wanted.any():
+                yield part if wanted.all() else part.take(wanted)
 
     def _drive(self, transfers: Transfers, token: int, busy: Floats) -> Crossing:
         """Each rank posts its writes, then queues its copies, as soon as it is no longer busy."""
         profile = self._profile
-        near, far = self._by_distance(transfers)
         free = busy.copy()
 
         def writes() -> Iterator[_Batch]:
-            for part in _batches(far):
+            for part in self._batches(transfers, near=False):
                 batch = self._writes(part, token)
                 flows, messages = batch.flows, stripes(part, token).messages
                 before = free[part.sender] + profile.nic.doorbell_latency
-                last = before + _running(part.sender, messages) * profile.host.post_time
+                last = before + running_total(part.sender, messages) * profile.host.post_time
                 tail = flows.tail + profile.nic.completion_latency
                 first = last - (messages - 1) * profile.host.post_time
                 free[:] += np.bincount(part.sender, messages, len(free)) * profile.host.post_time
@@ -140,9 +145,9 @@ class BulkSolver:
                 yield batch._replace(flows=flows._replace(start=first, tail=tail), posted=posted)
 
         def copies() -> Iterator[_Batch]:
-            for part in _batches(near):
+            for part in self._batches(transfers, near=True):
                 flows, uses = self._paths.within_hosts(part, by_copies=True)
-                calls = _running(part.sender, np.ones_like(part.sender))
+                calls = running_total(part.sender, np.ones_like(part.sender))
                 start = free[part.sender] + calls * profile.gpu.copy_call_time + flows.start
                 tail = flows.tail + profile.gpu.sync_latency
                 yield _Batch(flows._replace(start=start, tail=tail), uses, "GPU link")
@@ -209,17 +214,3 @@ class BulkSolver:
         seconds[ranks] = (call + times + gpu.sync_latency * (times > 0))[which]
         slow = bool(kernels) and kernels[-1].seconds > seconds.max() / 2
         return seconds, "GPU memory" if slow else "latency"
-
-
-def _batches(transfers: Transfers) -> Iterator[Transfers]:
-    """Whole senders at a time, so that a step of any size takes bounded memory."""
-    sender = transfers.sender
-    edges = [*np.searchsorted(sender, sender[:: 2 * MOST_SHARED]).tolist(), len(sender)]
-    for start, stop in itertools.pairwise(dict.fromkeys(edges)):
-        yield transfers.take(slice(start, stop))
-
-
-def _running(sender: Integers, counts: Integers) -> Integers:
-    """A running total that starts again with each sender."""
-    total = np.cumsum(counts)
-    return total - (total - counts)[np.searchsorted(sender, sender)]

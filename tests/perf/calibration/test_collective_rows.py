@@ -1,0 +1,53 @@
+import json
+
+import numpy as np
+import pytest
+
+from musasim.cli.main import main
+from musasim.hardware.loading import load_profile
+from musasim.perf.calibration.calibrating import calibrate
+from musasim.perf.calibration.collectives import MODEL
+from musasim.perf.measurements import published
+from musasim.perf.measurements.rows import CollectiveRow
+from musasim.perf.spreadsheet import to_csv
+from tests.perf.collectives.support import rows as simulated_rows
+
+ROWS = [row for row in published() if isinstance(row, CollectiveRow)]
+
+
+def misses(name):
+    found = []
+    for trial in MODEL.trials(ROWS):
+        if name in trial.name:
+            predictions = MODEL.predict(calibrate(trial.fitted, assess=False).profile, trial.unseen)
+            found += [p.si / row.si - 1 for row, p in zip(trial.unseen, predictions, strict=True)]
+    return np.abs(found)
+
+
+@pytest.mark.slow
+def test_sweeps_calibrated_on_every_third_size():
+    assert np.median(misses("every third size")) <= 0.05
+
+
+@pytest.mark.slow
+def test_deepep_calibrated_on_two_rank_counts():
+    assert misses("DeepEP").max() <= 0.10
+
+
+def test_a_plain_run_on_a_calibrated_profile_lands_on_the_measurements(tmp_path, capsys):
+    measured = [row for row in ROWS if row.dataset == "oci-a100-2n"]
+    table, profile = tmp_path / "rows.csv", tmp_path / "a100.toml"
+    table.write_text(to_csv([row.record() for row in measured]))
+    assert main(["calibrate", str(table), "-o", str(profile)]) == 0
+    capsys.readouterr()
+    assert main(["validate", str(table), "--sim", str(profile), "--json"]) == 0
+    predicted = [row["predicted"] for row in json.loads(capsys.readouterr().out)["rows"]]
+    found = simulated_rows(capsys, f"all_reduce --sim {profile} --nodes 2 -b 1G -e 8G -f 2")
+    assert [row["time_us"] for row in found] == pytest.approx(predicted, rel=1e-3)
+    assert predicted == pytest.approx([row.value for row in measured], rel=0.02)
+    assert not any(row["extrapolated"] for row in found)
+
+
+def test_kernels_that_merge_tokens_have_no_model():
+    merged = [row for row in ROWS if row.dataset == "deepep-normal-2025-02"]
+    assert MODEL.predict(load_profile("s5000"), merged) == [None] * 8

@@ -1,0 +1,93 @@
+"""Collectives give NumPy's result, with the simulator's race checks on."""
+
+import subprocess
+import sys
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import musasim
+from tests import guest
+from tests.perf.collectives import programs
+from tests.perf.collectives.programs import EVERY, check, check_all
+
+
+def simulate(program, nodes, per_node=1):
+    return musasim.run(program, nodes * per_node, sim="s5000", ranks_per_host=per_node)
+
+
+@pytest.mark.parametrize(("nodes", "per_node"), [(1, 1), (1, 3), (5, 1), (3, 2)])
+def test_every_operation_and_algorithm(nodes, per_node):
+    simulate(check_all, nodes, per_node)
+
+
+def test_host_memory_and_hosts_that_are_not_equally_full():
+    musasim.run(lambda rank: check_all(rank, 3, gpu=False), 3, sim="s5000", ranks_per_host=2)
+    musasim.run(lambda rank: check_all(rank, 3), 3, sim="s5000", ranks_per_host=2)
+
+
+@settings(max_examples=15)
+@given(
+    st.sampled_from(EVERY),
+    st.sampled_from([(1, 2), (2, 1), (1, 7), (2, 4), (4, 3), (9, 1), (10, 1)]),
+    st.sampled_from([1, 63, 65, 4099, 20_011]),
+    st.booleans(),
+)
+def test_odd_shapes(case, shape, count, in_place):
+    simulate(lambda rank: check(rank, *case, count, in_place=in_place), *shape)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "reduction"),
+    [(np.float32, "prod"), (ml_dtypes.bfloat16, "sum"), (np.uint8, "max"), (np.float64, "min")],
+)
+def test_types_and_reductions(dtype, reduction):
+    options = {"dtype": dtype, "reduction": reduction}
+    simulate(lambda rank: check(rank, "all_reduce", None, 777, **options), 3)
+
+
+def make(rank, operation="all_reduce", source=slice(0, 64), result=slice(64, 128), **options):
+    with rank.device().upload(np.zeros(256, np.uint8)) as memory:
+        musasim.Collective(rank, operation, memory[source], memory[result], **options).close()
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"operation": "allreduce"}, "Did you mean 'all_reduce'"),
+        ({"reduction": "mean"}, "unknown reduction"),
+        ({"operation": "alltoall", "algorithm": "tree"}, "no 'tree' algorithm"),
+        ({"result": slice(64, 96)}, "a result of 64, not 64 and 32"),
+        ({"result": slice(32, 96)}, "overlap"),
+        ({"operation": "alltoall", "result": slice(0, 64)}, "overlap"),
+        ({"source": slice(0, 6), "result": slice(64, 70)}, "multiple of 4 bytes"),
+        ({"operation": "broadcast", "root": 2}, "the root"),
+        ({"operation": "dispatch"}, "a count for each of the 2 ranks"),
+        ({"operation": "dispatch", "tokens": [9, 9], "token_bytes": 8}, "a source of 144 bytes"),
+    ],
+)
+def test_misuse(options, complaint):
+    with pytest.raises(musasim.UsageError, match=complaint):
+        simulate(lambda rank: make(rank, **options), 2)
+
+
+def test_ranks_that_disagree_are_told():
+    with pytest.raises(musasim.UsageError, match="root: 0 on rank 0, and 1 on rank 1"):
+        simulate(lambda rank: make(rank, "broadcast", root=rank.index), 2)
+
+
+@pytest.mark.slow
+def test_between_processes_on_soft_roce():
+    done = guest.run(sys.executable, programs.__file__, "check_all_on_host", 3)
+    assert f"checked {[len(EVERY)] * 3}" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.slow
+def test_the_kernels_and_peer_copies_on_the_stand_in_driver():
+    program = [sys.executable, programs.__file__, "check_some_on_gpu", "4"]
+    command = [sys.executable, "-m", "musasim", "emulate", "--devices", "2", "--", *program]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert "checked [3, 3, 3, 3]" in done.stdout, done.stdout + done.stderr
