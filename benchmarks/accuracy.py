@@ -76,7 +76,8 @@ def main():
     page = PAGE.read_text()
     for name, text in tables().items():
         print(f"{name}:\n\n{text}\n")
-        page = place_of(name).sub(f"{text}\n", page)
+        start, end = place_of(name).search(page).span()
+        page = f"{page[:start]}{text}\n{page[end:]}"
     if write:
         files.write_text(PAGE, page)
 

@@ -20,8 +20,6 @@ if TYPE_CHECKING:
     from musasim.perf.calibration.calibrating import Calibration
     from musasim.perf.calibration.measuring import Survey
 
-_POOR_FIT = 0.10
-
 
 def _parser() -> argparse.ArgumentParser:
     parser = common.command_parser(
@@ -124,8 +122,6 @@ def _reference(extends: str, output: str) -> str:
 def _report(result: Calibration) -> Iterator[str]:
     yield f"Error on the fitted rows: {result.error}."
     yield f"Cross-validated error: {result.cross_validated_error or 'too few rows to tell'}."
-    if result.error and result.error.median > _POOR_FIT:
-        yield "The fit is poor. If the rows are of several machines, --dataset NAME picks one."
     yield from result.remarks
     if result.undetermined:
         yield f"These rows cannot determine: {', '.join(result.undetermined)}."

@@ -26,6 +26,7 @@ DEFAULT_BASE = "s5000"
 FOLDS = 3
 MOST_ROWS_FITTED = 600
 _MOST_ROWS_SEARCHED = 120
+_POOR_FIT = 0.10
 _FEW_ROWS = 30
 _MOST_SUGGESTIONS = 4
 # In a parameter's logarithm: about a factor of 1.5.
@@ -118,6 +119,11 @@ def _fit_kind(
     result.misses += _misses(model, result.profile, rows)
     if not assess:
         return
+    if poor := _poorly_fitted(model, result.profile, rows):
+        result.remarks.append(
+            f"Fitted poorly, with a median error over {_POOR_FIT:.0%}: {', '.join(poor)}. If they "
+            "are of another machine or path, --dataset NAME calibrates on one alone."
+        )
 
     slopes = problem.slopes(point) / NOISE
     knowledge = slopes.T @ slopes + np.eye(len(point)) / LOOSENESS**2
@@ -164,6 +170,16 @@ def _profile_at(problem: Problem, point: Floats, rows: Sequence[Measurement]) ->
 def _misses(model: RowModel[Any], profile: Profile, rows: Sequence[Measurement]) -> list[float]:
     pairs = zip(rows, model.predict(profile, rows), strict=True)
     return [found.si / row.si - 1 for row, found in pairs if found]
+
+
+def _poorly_fitted(
+    model: RowModel[Any], profile: Profile, rows: Sequence[Measurement]
+) -> list[str]:
+    datasets: dict[str, list[Measurement]] = {}
+    for row in rows:
+        datasets.setdefault(str(row.dataset), []).append(row)
+    errors = {name: Errors.of(_misses(model, profile, own)) for name, own in datasets.items()}
+    return [name for name, found in errors.items() if found and found.median > _POOR_FIT]
 
 
 def _coverage(model: RowModel[Any], rows: Sequence[Measurement]) -> list[Coverage]:

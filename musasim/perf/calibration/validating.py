@@ -115,7 +115,7 @@ def run_trial(trial: Trial) -> list[Comparison]:
 
 
 def summarise(results: Iterable[Comparison]) -> dict[tuple[str, str, bool], Errors]:
-    """By dataset, basis, and whether the rows were fitted. A basis of several datasets is pooled."""
+    """By dataset, basis, and whether the rows were fitted. Each basis is also pooled."""
     groups: dict[tuple[str, str, bool], list[float]] = {}
     for result in results:
         if result.error is not None:

@@ -114,6 +114,12 @@ def test_other_machines_are_left_out_and_named():
     assert "oci-roce100" in mixed.remarks[0]
 
 
+def test_a_dataset_that_contradicts_the_rest_is_named():
+    rows = [row(value=190, bytes=size) for size in SIZES[-4:]]
+    [remark] = calibrate([*rows, row(value=90, bytes=SIZES[-2], dataset="node7")]).remarks
+    assert "Fitted poorly" in remark and "node7" in remark and "ours" not in remark
+
+
 def test_new_s5000_figures_leave_the_rest_of_its_profile_alone():
     latency = row("ib_send_lat", 7.25, bytes=2, memory="MTT S5000")
     profile = calibrate([latency], assess=False).profile

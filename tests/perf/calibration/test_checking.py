@@ -78,4 +78,4 @@ def test_verdicts_against_a_profile(tool, value, verdict):
 
 def test_a_profiles_own_slow_links_are_not_expected():
     rows = [row(value=184, qps=16)]
-    assert check(rows, load_profile("s5000", {"fabric.slow_links": 1}))[0].verdict == "short"
+    assert check(rows, load_profile("s5000", {"fabric.slow_links": 16}))[0].verdict == "short"

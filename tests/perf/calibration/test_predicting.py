@@ -62,6 +62,12 @@ def test_a_prediction_is_what_the_tool_prints_on_the_simulator(changes, one):
     assert quick.limit.partition(" (")[0] == run.limit.partition(" (")[0]
 
 
+def test_a_profiles_slow_link_is_the_simulators():
+    profile = load_profile("s5000", {"fabric.slow_links": 8})
+    [quick], [run] = MODEL.predict(profile, [row(qps=16)]), MODEL.run(profile, [row(qps=16)])
+    assert quick.si == pytest.approx(run.si, rel=1e-3)
+
+
 def test_what_a_fit_works_out_once_does_not_depend_on_its_unknowns():
     start = load_profile("s5000")
     predictor = MODEL.predictor(start, ROWS)
