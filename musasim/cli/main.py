@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import sys
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -32,6 +34,7 @@ COMMANDS = {
 }
 INTERRUPTED = 130
 BROKEN_PIPE = 141
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def usage() -> str:
@@ -67,6 +70,8 @@ def main(argv: list[str] | None = None) -> int:
     if argv is None:
         called_as = Path(sys.argv[0]).name
         argv = [called_as, *sys.argv[1:]] if called_as in PERFTEST_TOOLS else sys.argv[1:]
+    if sys.stdout is None:  # It was closed, as by `>&-`.
+        sys.stdout = Path(os.devnull).open("w")  # noqa: SIM115
     try:
         status = dispatch(argv)
         sys.stdout.flush()
@@ -78,6 +83,19 @@ def main(argv: list[str] | None = None) -> int:
         print("musasim: interrupted", file=sys.stderr)
         return INTERRUPTED
     except BrokenPipeError:
-        # Python flushes standard output once more as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
         return BROKEN_PIPE
+    except OSError as error:
+        if error.errno not in _DISK_FULL:
+            raise
+        _discard_output()
+        what = error.filename or "the output"
+        print(f"musasim: cannot write {what}: {error.strerror}", file=sys.stderr)
+        return 1
+
+
+def _discard_output() -> None:
+    """Python flushes standard output once more as it exits, and would complain."""
+    with suppress(OSError):
+        sys.stdout.flush()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -28,3 +28,14 @@ def test_perftests_help_loads_nothing_heavy():
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout.endswith("\n.")
+
+
+@pytest.mark.parametrize(
+    ("redirection", "status", "said"),
+    [(">/dev/full", 1, "musasim: cannot write the output: No space"), (">&-", 0, "note: ")],
+)
+def test_a_full_or_closed_output_gives_no_traceback(redirection, status, said):
+    line = f'"$0" -m musasim ib_read_lat --sim s5000 {redirection}'
+    done = subprocess.run(["sh", "-c", line, sys.executable], capture_output=True, text=True)
+    assert done.returncode == status
+    assert done.stderr.splitlines()[-1].startswith(said)
