@@ -26,6 +26,7 @@ _NEXT_STEPS = {
     "rail": "Check that rail's leaf switch and its settings.",
     "all": "Check that the profile describes this hardware, then run `musasim doctor`.",
 }
+_NOTHING_RAN = "Check the options, such as -x, against these errors, then run `musasim doctor`."
 
 Grid = dict[tuple[str, str], "Cell"]
 """By row and column, the worst of the cells there."""
@@ -61,10 +62,12 @@ def print_verdict(report: Report) -> None:
     for suspect in report.suspects:
         own = [cell for cell in suspect.cells if cell.path not in controls] or list(suspect.cells)
         share = statistics.median(cell.share for cell in own)
-        how = "all failed" if all(c.reading.error for c in own) else f"at {share:.0%} of expected"
+        failed = all(cell.reading.error for cell in own)
+        how = "all failed" if failed else f"at {share:.0%} of expected"
         print(f"\nSuspect: {suspect} ({len(own)} cells, {how})")
         _list(own)
-        print(f"  {_NEXT_STEPS[suspect.parts[0].kind]}")
+        kind = suspect.parts[0].kind
+        print(f"  {_NOTHING_RAN if failed and kind == 'all' else _NEXT_STEPS[kind]}")
     if unexplained := report.unexplained:
         print(f"\nNo node, NIC or GPU is common to {len(unexplained)} cells; suspect their paths:")
         _list(unexplained)

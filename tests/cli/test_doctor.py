@@ -107,3 +107,10 @@ def test_a_warning_fails_only_a_strict_run(monkeypatch):
     monkeypatch.setattr("musasim.sim.device.SimDevice.free_memory", lambda _: 1 << 30)
     assert main(["doctor", "--sim", "s5000"]) == 0
     assert main(["doctor", "--sim", "s5000", "--strict"]) == 1
+
+
+def test_a_missing_driver_gets_its_advice_once():
+    why = "this machine has no usable GPU.\nInstall the GPU's driver, or run on a model."
+    finding, _ = judge(Inventory(host="laptop", gpus=(), nics=(), why_no_gpu=why))
+    assert finding.text == "this machine has no usable GPU."
+    assert finding.mend.startswith("Install the GPU's driver")

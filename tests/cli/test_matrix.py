@@ -156,3 +156,9 @@ def test_the_heat_map_marks_the_slow_row_and_column(faulty, capsys, monkeypatch,
 def test_bad_options_are_named(capsys, argv, words):
     assert main(["matrix", *argv.split()]) == 1
     assert words in capsys.readouterr().err
+
+
+def test_when_no_cell_runs_the_profile_is_not_blamed(capsys):
+    assert main(["matrix", "--sim", "s5000", "--nodes", "3", "-d", "mlx5_0", "-x", "40"]) == 1
+    printed = capsys.readouterr().out
+    assert "Check the options" in printed and "Check that the profile" not in printed

@@ -57,7 +57,8 @@ def _gpus(inventory: Inventory) -> Iterator[Finding]:
     elif not inventory.gpus:
         mend = "Tests of host memory need no GPU" if inventory.nics else _SIMULATE
         status: Status = "warning" if inventory.nics else "failed"
-        yield Finding("driver", host, status, inventory.why_no_gpu, mend)
+        why = inventory.why_no_gpu.partition("\nInstall the GPU's driver")[0]
+        yield Finding("driver", host, status, why, f"Install the GPU's driver. {mend}")
 
 
 def _toolkit(host: str, software: Software) -> Iterator[Finding]:
