@@ -1,5 +1,7 @@
 """What our commands print, saved without standard error, reads as their JSON does."""
 
+import re
+
 import pytest
 
 from musasim.cli.main import main
@@ -52,15 +54,14 @@ def test_perftest(printed, tmp_path, line):
 
 @pytest.mark.parametrize("line", OTHERS)
 def test_collectives_and_bench(printed, line):
-    text = printed(line)
-    rows = assert_alike(text.err + text.out, printed(f"{line} --json").out)
+    rows = assert_alike(printed(line).out, printed(f"{line} --json").out)
     assert {row.gpu for row in rows} == {"MTT S5000"}
     assert ("tokens=128" in (rows[0].notes or "")) == (line.split()[1] in ("dispatch", "combine"))
 
 
 def test_a_damaged_bench_row_is_reported(printed):
-    text = printed("bench launch").out.rstrip()
-    reading = parse(f"{text[:-2]}\n")
+    text = printed("bench launch").out
+    reading = parse(re.sub(r"(graph_launch +\d+)\.\d\d", r"\1", text))
     assert (len(reading.rows), len(reading.problems)) == (1, 1)
 
 
