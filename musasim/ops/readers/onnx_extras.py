@@ -16,7 +16,7 @@ from musasim.ops.operators import elementwise as each
 from musasim.ops.operators.checks import one_axis, require_choice
 from musasim.ops.operators.einsum import einsum
 from musasim.ops.operators.windows import average_pool
-from musasim.ops.readers import onnx_operators, onnx_places  # noqa: F401 - they fill the table
+from musasim.ops.readers import onnx_layers, onnx_operators, onnx_places  # noqa: F401 - the table
 from musasim.ops.readers.lists import number
 from musasim.ops.readers.onnx_table import MEANINGS, means
 from musasim.ops.registry import Operand
@@ -192,9 +192,7 @@ def _dynamic_matmul(x: Value, b: Value, b_scale: Value, *rest: Value | None) -> 
 def _on_real_values(function: Any) -> Any:
     """An operator on groups of (values, scale, zero point), then the result's scale and zero."""
 
-    def meaning(
-        *inputs: Any, channels_last: int = 0, opset: int = 13, **attributes: Any
-    ) -> Operand:
+    def meaning(*inputs: Any, channels_last: int = 0, **attributes: Any) -> Operand:
         groups = (len(inputs) - 1) // 3
         scale_and_zero = inputs[3 * groups :]
         real = [quantization.dequantize(*inputs[3 * n : 3 * n + 3]) for n in range(groups)]
@@ -210,8 +208,18 @@ def _on_real_values(function: Any) -> Any:
 
 for _name in ("Add", "Mul", "Sigmoid", "LeakyRelu", "AveragePool", "GlobalAveragePool"):
     means(f"com.microsoft.QLinear{_name}")(_on_real_values(MEANINGS[_name][1]))
+means("com.microsoft.QLinearSoftmax")(
+    _on_real_values(
+        lambda x, opset, axis=-1: MEANINGS["Softmax"][13 if opset >= 13 else 1](x, axis=axis)
+    )
+)
 for _name in ("QuantizeLinear", "DequantizeLinear"):
     means(f"com.microsoft.{_name}")(MEANINGS[_name][1])
+
+
+@means("com.microsoft.QLinearConcat")
+def _quantized_concat(scale: Value, zero_point: Value, *groups: Value, axis: int) -> Any:
+    return _on_real_values(MEANINGS["Concat"][1])(*groups, scale, zero_point, axis=axis)
 
 
 @means("com.microsoft.QGemm")

@@ -448,6 +448,8 @@ def contributed_operators():
         ),
         ("QLinearAdd", [*coded, *coded, *result], {}),
         ("QLinearMul", [*coded, *coded, *result], {}),
+        ("QLinearConcat", [*result, *coded, *coded], {"axis": 1}),
+        ("QLinearSoftmax", [*coded, 1 / 256, np.uint8(0)], {"axis": 1, "opset": 13}),
         ("QLinearSigmoid", [*coded, *result], {}),
         ("QLinearLeakyRelu", [*coded, *result], {"alpha": 0.3}),
         ("QLinearAveragePool", [*coded, *result], {"kernel_shape": [3, 3]}),

@@ -6,6 +6,7 @@ network.
 
 import json
 import multiprocessing
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -45,6 +46,8 @@ def _run(source, mnn, outputs, options):
                 value = MNN.expr.convert(value, MNN.expr.NCHW)
             results[name] = np.array(value.read()).reshape(value.shape)
     np.savez(f"{mnn}.out.npz", **results)
+    # MNN's destructors read memory that they have freed.
+    os._exit(0)
 
 
 if __name__ == "__main__":
@@ -52,7 +55,6 @@ if __name__ == "__main__":
     import MNN
 
     for entry in json.load(sys.stdin):
-        # The converter keeps state from one model to the next, so each gets a process.
         child = multiprocessing.get_context("fork").Process(target=_run, kwargs=entry)
         child.start()
         child.join()

@@ -112,7 +112,8 @@ def assorted():
         g.CumSum(x, 2, reverse=1),
         *g.Split(x, [1, 4], axis=3, outputs=2),
         *g.Split(x, axis=2, outputs=3),
-        g.Slice(x, [-1, 1], [-9, 4], [3, 1], [-2, 1]),
+        # MNN writes out of bounds for axes [3, 1] with a negative step, and then crashes at random.
+        g.Slice(x, [1, -4], [4, 99], [1, 3], [1, 2]),
         g.Concat(x, fraction, axis=-1),
         g.Gather(x, ids, axis=1),
         g.GatherElements(g.Flatten(x), g.Abs(ids), axis=1),
