@@ -220,6 +220,7 @@ CASES = [
         matrices(BFLOAT16, (70,), 37, 35, transposed="ac", fused=True),
         units(64, 64),
     ),
+    _case("matmul of bytes of two kinds", matrices(INT8, (9,), 7, 5, b_type=UINT8), units(32, 32)),
     _case("matmul int8", matrices(INT8, (70,), 208, 72, transposed="b"), units(128, 128)),
     _case(
         "matmul of bytes with zero points, on units",

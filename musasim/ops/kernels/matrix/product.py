@@ -76,7 +76,8 @@ class Product:
 
     @property
     def has_zero_points(self) -> bool:
-        return bool(self.a_zero or self.b_zero or self.b_shift)
+        """Bytes of two kinds count too, since recoding b for the matrix units gives it one."""
+        return bool(self.a_zero or self.b_zero or self.b_shift) or self.a.dtype != self.b.dtype
 
     @property
     def operations(self) -> int:
