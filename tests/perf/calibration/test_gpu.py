@@ -11,6 +11,7 @@ from musasim.hardware.loading import load_profile
 from musasim.perf.calibration.gpu.model import MODEL
 from musasim.perf.calibration.validating import run_trial
 from musasim.perf.measurements import GpuRow, published
+from tests.support import ROOT
 
 SOME = ["launch", "copy", "p2p", "relu", "softmax", "max_pool", "linear_gelu", "attention"]
 
@@ -64,3 +65,11 @@ def test_each_published_row_is_predicted_from_the_others():
     errors = [abs(found.error) for t in trials for found in run_trial(t) if not found.fitted]
     assert len(errors) > 100
     assert statistics.median(errors) <= 0.10
+
+
+@pytest.mark.slow
+def test_the_h200_profile_still_fits_its_measurements(capsys):
+    measured = ROOT / "benchmarks" / "h200" / "bench.csv"
+    rows = json.loads(command(capsys, "validate", measured))["rows"]
+    assert {row["profile"] for row in rows} == {"h200"}
+    assert statistics.median(abs(row["error"]) for row in rows) < 0.045

@@ -14,6 +14,8 @@ from musasim.hardware.schema import field_for
 from musasim.interface.kernel import Cost
 from musasim.perf.bench import OURS, as_row
 from musasim.perf.bench.cases import all_cases
+from musasim.perf.calibration import collectives
+from musasim.perf.calibration.collective_rows import as_collective
 from musasim.perf.calibration.contract import (
     Experiment,
     Point,
@@ -26,7 +28,7 @@ from musasim.perf.calibration.contract import (
 from musasim.perf.calibration.gpu.work import Work, work_of
 from musasim.perf.measurements.rows import GpuRow
 
-_BUILT_IN = {"S5000": "s5000", "S4000": "s4000", "H100": "h100"}
+_BUILT_IN = {"S5000": "s5000", "S4000": "s4000", "H200": "h200"}
 _GUESS = Provenance("assumed", "a first guess, which the measurements did not move")
 _RATE = 1e8, 1e14
 _MOMENT = 1e-8, 1e-3
@@ -68,7 +70,11 @@ _TARGETED = {"copy": "copy", "p2p": "copy", "elementwise": "elementwise", "gemm"
 
 class GpuModel(RowModel[GpuRow]):
     def predict(self, profile: Profile, rows: Sequence[GpuRow]) -> Sequence[Prediction | None]:
-        return self.predictor(profile, rows)(profile)
+        found = list(self.predictor(profile, rows)(profile))
+        for at, row in enumerate(rows):
+            if collective := as_collective(row):
+                found[at] = collectives.MODEL.predict(profile, [collective])[0]
+        return found
 
     def predictor(self, profile: Profile, rows: Sequence[GpuRow]) -> Predictor:
         works = [work_of(profile, row) for row in rows]
@@ -76,6 +82,8 @@ class GpuModel(RowModel[GpuRow]):
         return lambda trial: [work and _prediction(trial, row, work) for row, work in pairs]
 
     def point(self, row: GpuRow) -> Point | None:
+        if collective := as_collective(row):
+            return collectives.MODEL.point(collective)
         size = row.bytes or math.prod(map(int, re.findall(r"\d+", row.shape or "")))
         return Point(f"{row.implementation or OURS} {row.kind}", size)
 
