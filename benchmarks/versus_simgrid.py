@@ -18,8 +18,8 @@ CASES = [
     (f"ring 1024 {GIB}", "all_reduce --algorithm ring --nodes 1024 -b 1G", 10),
     (f"alltoall 256 {MIB}", "alltoall --nodes 256 -b 256M", 10),
     (f"ring 1024 {GIB} --random --slow 5", None, 3),
-    (f"alltoall 128 {MIB} --random --slow 5", None, 3),
-    (f"alltoall 128 {MIB} --random", None, 3),
+    (f"alltoall 72 {MIB} --random --slow 5", None, 3),
+    (f"alltoall 72 {MIB} --random", None, 3),
 ]
 
 

@@ -12,7 +12,8 @@ from musasim.hardware.schema import field_for
 from musasim.perf.collectives.plan import Plan
 from musasim.perf.collectives.routing import Routing
 from musasim.perf.collectives.task import ALGORITHMS, MOE, Task
-from musasim.perf.measurements.rows import CollectiveRow
+from musasim.perf.measurements.records import operation_name
+from musasim.perf.measurements.rows import CollectiveRow, GpuRow
 
 # The makers' rates one way: a GPU's through a switch, or a pair's in a mesh. Efficiencies are
 # fitted beside them, so they need only be ceilings. The first pattern that matches is used.
@@ -56,6 +57,22 @@ class Job(NamedTuple):
         routing = Routing(tokens=tokens, top_k=top_k, experts=experts, skew=skew)
         plan = Plan(operation=self.operation, sizes=(self.nbytes,), dtype="uint8", routing=routing)
         return plan.task(self.nbytes, self.ranks, self.per_node)
+
+
+def as_collective(row: GpuRow) -> CollectiveRow | None:
+    """A GPU report's row for a vendor's library on one server. Other settings have no model."""
+    if row.kind != "collective" or row.implementation not in ("mccl", "nccl", "rccl"):
+        return None
+    return CollectiveRow(
+        operation=operation_name(row.op or ""),
+        gpu=row.gpu,
+        nodes=1,
+        ranks=row.ranks,
+        bytes=row.bytes,
+        metric=row.metric,
+        value=row.value,
+        unit=row.unit,
+    )
 
 
 def job_of(row: CollectiveRow) -> Job | None:

@@ -128,8 +128,11 @@ class CollectiveModel(RowModel[CollectiveRow]):
             return fitted
         operation = max(counts, key=counts.__getitem__)
         library = library_for(fitted, operation)
+        # On another GPU, the base's figures for single operations no longer hold.
+        stale = fitted.library.keys() - {*counts, *MOE} if fitted.gpu.name != base.gpu.name else ()
         values = {
-            f"library.{EVERY_OPERATION}.{name}": getattr(library, name)
+            f"library.{section}.{name}": getattr(library, name)
+            for section in sorted({EVERY_OPERATION, *stale})
             for name in Library.__struct_fields__
         }
         return fitted.with_values(values, Provenance("assumed", f"as fitted for {operation}"))
@@ -230,7 +233,8 @@ def _guess(rows: Sequence[tuple[CollectiveRow, _Solved]]) -> dict[str, float]:
         "call_time": spare * (0.7 if several else 1) if moe or seconds < 4e-4 else 3e-5,
         "step_time": 0.0,
         "peer_time": min(0.1 * spare / task.ranks, 1e-6) if several else 0.0,
-        "gpu_link_efficiency": 0.9,
+        # What NCCL and DeepEP are reported to reach of NVLink.
+        "gpu_link_efficiency": 0.8,
         "network_efficiency": 0.95,
         "overlap": 0.0 if moe else 0.9,
         "ramp_size": 0.0 if moe else 2.0**20,

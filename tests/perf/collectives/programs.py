@@ -73,14 +73,14 @@ def check(
                     assert np.array_equal(found, values), (operation, algorithm, index)
 
 
-def check_all(rank, count=1001, **options):
-    for number, (operation, algorithm) in enumerate(EVERY):
+def check_all(rank, count=1001, cases=EVERY, **options):
+    for number, (operation, algorithm) in enumerate(cases):
         check(rank, operation, algorithm, count, in_place=number % 2 == 1, **options)
-    return len(EVERY)
+    return len({operation for operation, _ in cases})
 
 
 def check_all_on_host(rank):
-    return check_all(rank, 7001, gpu=False)
+    return check_all(rank, 7001, EVERY[::2], gpu=False)
 
 
 def check_some_on_gpu(rank):

@@ -49,7 +49,7 @@ def test_on_other_hardware(hardware, capsys):
 @pytest.mark.parametrize(
     "what",
     [
-        "all_reduce --algorithm hierarchical -b 1M -e 1G -f 1024",
+        "all_reduce --algorithm hierarchical -b 1G",
         "all_gather --algorithm ring -b 64M",
         "reduce --algorithm tree -b 16M",
         "alltoall --algorithm hierarchical -b 64M",

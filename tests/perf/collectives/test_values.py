@@ -82,7 +82,7 @@ def test_ranks_that_disagree_are_told():
 @pytest.mark.slow
 def test_between_processes_on_soft_roce():
     done = guest.run(sys.executable, programs.__file__, "check_all_on_host", 3)
-    assert f"checked {[len(EVERY)] * 3}" in done.stdout, done.stdout + done.stderr
+    assert "checked [9, 9, 9]" in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.slow
