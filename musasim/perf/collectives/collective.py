@@ -144,7 +144,8 @@ class Collective(Resource):
         # No rank may free memory that another still has mapped.
         with self._stack:
             self._links.close()
-            self._rank.barrier()
+            if not self._rank.closed:
+                self._rank.barrier()
 
     def _bind(self, work: Sums | Reorder | None, stack: ExitStack) -> Callable[[], None] | None:
         """This rank's share of a step's local work."""
