@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import argparse
 import functools
+import os
 import re
 import runpy
+import sys
+import traceback
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -71,12 +74,12 @@ def main(argv: list[str]) -> int:
     from musasim.ops.model import Model
     from musasim.ops.readers import read_model
 
-    _check_output(arguments)
+    if arguments.output and arguments.timing_only:
+        raise UsageError("--timing-only computes no values for --output; drop one of the two")
     for path in arguments.operators:
-        if not path.is_file():
-            raise UsageError(f"cannot read {path}: it is not a file")
-        runpy.run_path(str(path))
+        _load_operators(path)
     graph = read_model(arguments.model)
+    _check_destinations(graph, arguments)
     inputs = _inputs(graph, arguments)
     options = launch_options(arguments)
     options["timing_only"] = arguments.timing_only
@@ -125,13 +128,35 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _check_output(arguments: argparse.Namespace) -> None:
-    if arguments.output is None:
-        return
-    if arguments.timing_only:
-        raise UsageError("--timing-only computes no values for --output; drop one of the two")
-    if arguments.output.resolve() == arguments.model.resolve():
-        raise UsageError(f"--output would overwrite the model, {arguments.model}")
+def _load_operators(path: Path) -> None:
+    """Run a file as Python would, so that it can import its neighbours."""
+    if not path.is_file():
+        raise UsageError(f"cannot read {path}: it is not a file")
+    sys.path.append(str(path.resolve().parent))
+    try:
+        with redirect_stdout(sys.stderr):
+            runpy.run_path(str(path))
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+        place = f"{path}:{lines[-1]}" if lines else path
+        raise UsageError(f"{place}: {type(error).__name__}: {error}") from None
+
+
+def _check_destinations(graph: Graph, arguments: argparse.Namespace) -> None:
+    taken = [
+        ("the model", arguments.model),
+        *(("the model's weights", path) for path in graph.weight_files),
+        *(("an input", _name_and_path(graph, text)[1]) for text in arguments.input),
+        *(("the operators", path) for path in arguments.operators),
+    ]
+    for option, destination in (("--output", arguments.output), ("--trace", arguments.trace)):
+        if destination is None:
+            continue
+        for what, path in taken:
+            if os.path.realpath(path) == os.path.realpath(destination):
+                raise UsageError(f"{option} would overwrite {what}, {path}; name another file")
+        taken.append(("the outputs", destination))
 
 
 def _inputs(graph: Graph, arguments: argparse.Namespace) -> dict[str, Array]:
@@ -139,12 +164,7 @@ def _inputs(graph: Graph, arguments: argparse.Namespace) -> dict[str, Array]:
 
     given: dict[str, Array] = {}
     for text in arguments.input:
-        # Both a name and a path may hold "=", so the model's own names decide where to split.
-        name = max((n for n in graph.inputs if text.startswith(f"{n}=")), key=len, default=None)
-        if name is None and "=" in text and not Path(text).exists():
-            graph.input(text.partition("=")[0])
-        path = Path(text if name is None else text[len(name) + 1 :]).expanduser()
-        arrays = read_arrays(graph, name, path)
+        arrays = read_arrays(graph, *_name_and_path(graph, text))
         if twice := arrays.keys() & given.keys():
             raise UsageError(f"the input {min(twice)!r} is given twice")
         given |= arrays
@@ -152,6 +172,14 @@ def _inputs(graph: Graph, arguments: argparse.Namespace) -> dict[str, Array]:
     inputs = complete_inputs(graph, given, shapes, arguments.seed, values=not arguments.timing_only)
     graph.check_inputs(inputs)
     return inputs
+
+
+def _name_and_path(graph: Graph, text: str) -> tuple[str | None, Path]:
+    """Both a name and a path may hold "=", so the model's own names decide where to split."""
+    name = max((n for n in graph.inputs if text.startswith(f"{n}=")), key=len, default=None)
+    if name is None and "=" in text and not Path(text).exists():
+        graph.input(text.partition("=")[0])
+    return name, Path(text if name is None else text[len(name) + 1 :]).expanduser()
 
 
 def _shape(graph: Graph, text: str) -> tuple[str, Shape]:

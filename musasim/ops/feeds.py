@@ -52,6 +52,8 @@ def read_arrays(graph: Graph, name: str | None, path: Path) -> dict[str, Array]:
         raise UsageError(
             f"{path} is not an array of numbers from numpy.save, or is cut short or damaged"
         ) from None
+    if not arrays:
+        raise UsageError(f"{path} holds no arrays")
     return {key: _as_declared(array, graph.input(key)) for key, array in arrays.items()}
 
 
@@ -84,7 +86,13 @@ def complete_inputs(
             raise UsageError(f"--shape gives {name!r} a shape other than its file's, {list(shape)}")
         if name in graph.inputs:
             declared = zip(graph.inputs[name].shape or (), shape, strict=False)
-            extents |= {n: extent for n, extent in declared if isinstance(n, str) and n != "?"}
+            named = {n: extent for n, extent in declared if isinstance(n, str) and n != "?"}
+            for n, extent in named.items():
+                if n not in graph.inputs and shapes.get(n, (extent,)) != (extent,):
+                    raise UsageError(
+                        f"--shape gives {n!r} another extent than {name!r} has, {extent}"
+                    )
+            extents |= named
         elif name not in open_names:
             hint = suggestion(name, [*graph.inputs, *sorted(open_names - {"?"})])
             raise UsageError(f"the model has no input or open extent {name!r}. {hint}")
@@ -141,6 +149,8 @@ def _only_input(graph: Graph, path: Path) -> str:
 
 def _as_declared(array: Array, entry: Input) -> Array:
     """NumPy's files hold bfloat16 only as two nameless bytes, or widened."""
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
     if entry.dtype == BFLOAT16 and array.dtype == np.dtype("V2"):
         return array.view(BFLOAT16)
     return array.astype(BFLOAT16) if (entry.dtype, array.dtype) == (BFLOAT16, FLOAT32) else array

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
 from typing import Any
 
 from musasim.interface.errors import MusasimError, UnsupportedError, UsageError, suggestion
@@ -62,6 +63,7 @@ class Graph:
         nodes: Sequence[Node],
         weights: Mapping[str, Value],
         outer: Collection[str] = (),
+        weight_files: Collection[Path] = (),
     ) -> None:
         """An input that is also a weight is optional. `outer` names what a subgraph is given."""
         if len(nodes) > MOST_NODES:
@@ -69,6 +71,7 @@ class Graph:
         self.inputs = {entry.name: entry for entry in inputs}
         self.outputs = list(outputs)
         self.weights = dict(weights)
+        self.weight_files = weight_files
         self.nodes = _ordered(nodes, {*self.inputs, *self.weights, *outer}, self.outputs)
 
     @property

@@ -1,4 +1,5 @@
 import json
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -23,6 +24,8 @@ def files(tmp_path, monkeypatch):
     product = g.MatMul(rows, TABLE.T)
     onnx.save(g.model(g.Relu(product, outputs=["file"]), g.Shape(ids, outputs=["a/b:0"])), "m.onnx")
     np.save("ids.npy", IDS)
+    np.save("big_endian.npy", IDS.astype(">i8"))
+    monkeypatch.setattr(sys, "path", sys.path.copy())
     np.save("a=b.npy", np.ones_like(IDS))
     np.savez("both.npz", ids=IDS, mask=np.ones_like(IDS))
 
@@ -43,6 +46,7 @@ def infer(capsys):
         ["--input", "ids=ids.npy", "--input", "mask=a=b.npy"],
         ["--input", "ids=ids.npy", "mask=both.npz"],
         ["--input", "both.npz"],
+        ["--input", "ids=big_endian.npy", "mask=both.npz"],
         ["--input", "ids=ids.npy", "--shape", "mask=1,3"],
     ],
 )
@@ -137,6 +141,12 @@ def test_operators_are_loaded_from_a_file(infer):
         (["--input", "ids=short.npy"], "short.npy is not an array"),
         (["--input", "ids=objects.npy"], "objects.npy is not an array"),
         (["--input", "both.npz", "--shape", "ids=2,2"], "other than its file's"),
+        (["--input", "both.npz", "--shape", "length=5"], "another extent than 'ids' has, 3"),
+        (["--shape", "ids=1,4", "length=5"], "another extent than 'ids' has, 4"),
+        (["--input", "empty.npz"], "empty.npz holds no arrays"),
+        (["--input", "both.npz", "--output", "./both.npz"], "would overwrite an input"),
+        (["--input", "both.npz", "--trace", "m.onnx"], "--trace would overwrite the model"),
+        (["--input", "both.npz", "--trace", "out.npz"], "--trace would overwrite the outputs"),
         (["--shape", "ids=3", "length=3"], "must be int64 [batch, length], but is int64 [3]"),
         (["--shape", "ids=1,-3"], "--shape takes NAME=EXTENTS"),
         (["--shape", "lenght=3"], "Did you mean 'length'?"),
@@ -150,7 +160,35 @@ def test_operators_are_loaded_from_a_file(infer):
 def test_a_mistake_is_explained_and_loses_nothing(infer, tmp_path, arguments, message):
     (tmp_path / "short.npy").write_bytes((tmp_path / "ids.npy").read_bytes()[:-4])
     np.save("objects.npy", np.array([{}]))
+    np.savez("empty.npz")
     np.save("far.npy", IDS + 1)
     (tmp_path / "out.npz").write_text("kept")
     assert message in infer("--output", "out.npz", *arguments, status=1)
     assert (tmp_path / "out.npz").read_text() == "kept"
+
+
+@pytest.mark.parametrize("option", ["--output", "--trace"])
+def test_external_weights_are_not_overwritten(infer, tmp_path, option):
+    model = onnx.load("m.onnx")
+    onnx.save(model, "m.onnx", save_as_external_data=True, location="weights", size_threshold=0)
+    weights = (tmp_path / "weights").read_bytes()
+    assert "overwrite the model's weights" in infer(
+        "--input", "both.npz", option, "weights", status=1
+    )
+    assert (tmp_path / "weights").read_bytes() == weights
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [("def (", "own.py: SyntaxError"), ("\nimport absent", "own.py:2: ModuleNotFoundError")],
+)
+def test_a_fault_in_a_file_of_operators_is_placed(infer, tmp_path, source, message):
+    (tmp_path / "own.py").write_text(source)
+    assert message in infer("--operators", "own.py", status=1)
+
+
+def test_a_file_of_operators_may_print_and_import_its_neighbours(infer, tmp_path):
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/neighbour.py").write_text("print('loaded')")
+    (tmp_path / "own/first.py").write_text("import neighbour")
+    assert infer("--operators", "own/first.py", "--input", "both.npz", "--json")["rows"]

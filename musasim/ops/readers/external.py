@@ -33,7 +33,20 @@ def read_model_file(path: Path) -> bytes:
     return data
 
 
-def resolve_external(model_file: Path, location: str) -> Path:
+class ModelFiles:
+    """A model's own file, and the files of weights that it has been found to name."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.weights: set[Path] = set()
+
+    def external(self, location: str) -> Path:
+        found = _resolve_external(self.path, location)
+        self.weights.add(found)
+        return found
+
+
+def _resolve_external(model_file: Path, location: str) -> Path:
     """The file that a model names for its weights, which must not leave the model's folder."""
     folder = model_file.parent.resolve()
     written_inside = (

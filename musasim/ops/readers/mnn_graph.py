@@ -15,7 +15,7 @@ from musasim.ops.limits import MOST_NODES
 from musasim.ops.operators.movement import reshape
 from musasim.ops.readers import mnn_arithmetic, mnn_movement, mnn_windows  # noqa: F401 - the table
 from musasim.ops.readers import mnn_schema as schema
-from musasim.ops.readers.external import read_model_file
+from musasim.ops.readers.external import ModelFiles, read_model_file
 from musasim.ops.readers.flatbuffer import DamageError, Decoder
 from musasim.ops.readers.mnn_table import MEANINGS, Call, Meaning
 from musasim.ops.readers.mnn_weights import DTYPES, OpWeights, is_sparse
@@ -36,6 +36,7 @@ def read_mnn_file(path: Path) -> Graph:
 class _Reader:
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._files = ModelFiles(path)
         self._decoder = Decoder(read_model_file(path))
         self._net = self._decoder.root(schema.NET)
         if not self._net.ops or not self._net.tensor_names:
@@ -71,7 +72,7 @@ class _Reader:
         unread = [name for node in nodes for name in node.outputs if name not in read]
         if not (outputs := self._net.outputs or unread):
             raise DamageError("it has no outputs")
-        return Graph(inputs, outputs, nodes, weights)
+        return Graph(inputs, outputs, nodes, weights, weight_files=self._files.weights)
 
     def _input(self, op: SimpleNamespace) -> list[Input]:
         given = self._parameters(op, "Input")
@@ -85,7 +86,7 @@ class _Reader:
     def _constant(self, op: SimpleNamespace) -> dict[str, Value]:
         blob = self._parameters(op, "Blob")
         name = self._source(op, blob)
-        return {name: OpWeights(self._path, op, blob).blob()} if blob.type in DTYPES else {}
+        return {name: OpWeights(self._files, op, blob).blob()} if blob.type in DTYPES else {}
 
     def _source(self, op: SimpleNamespace, given: SimpleNamespace) -> str:
         """Note the format and type of an input or a constant, and give its name."""
@@ -100,7 +101,7 @@ class _Reader:
         parameters = self._parameters(op, meaning.table)
         if is_sparse(getattr(parameters, "packed", None)):
             self._missing.add("sparse weights")
-        weights = OpWeights(self._path, op, parameters)
+        weights = OpWeights(self._files, op, parameters)
         function = _Function(op, meaning, parameters, weights, self._formats, self._described)
         outputs = self._named(op.outputs)
         name = op.name or next(iter(outputs), "")

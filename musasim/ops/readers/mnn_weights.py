@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from musasim.interface.errors import UnsupportedError, UsageError
 from musasim.ops.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT8, Array, DType
 from musasim.ops.readers import mnn_schema as schema
-from musasim.ops.readers.external import read_external, resolve_external
+from musasim.ops.readers.external import ModelFiles, read_external
 from musasim.ops.values import Value, weight
 
 PACKED, HALVES, BYTES = 1, 3, 4
@@ -48,15 +47,13 @@ def is_sparse(packed: SimpleNamespace | None) -> bool:
 class OpWeights:
     """One operator's weights. Each is made once for its shape, so that plans share it."""
 
-    def __init__(self, model_file: Path, op: SimpleNamespace, parameters: SimpleNamespace) -> None:
+    def __init__(self, files: ModelFiles, op: SimpleNamespace, parameters: SimpleNamespace) -> None:
         self._parameters = parameters
-        self._label = f"{model_file.name}: the weights of {op.name!r}"
+        self._label = f"{files.path.name}: the weights of {op.name!r}"
         self._made: dict[object, Value] = {}
         self._external: list[int] = getattr(parameters, "external", np.zeros(0))[:8].tolist()
         if self._external:
-            self._path = resolve_external(
-                model_file, op.external_path or f"{model_file.name}.weight"
-            )
+            self._path = files.external(op.external_path or f"{files.path.name}.weight")
             if min(self._external) < 0:
                 raise self._damaged("have a negative place or size")
 

@@ -13,10 +13,10 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
 
-from musasim.interface.errors import UnsupportedError, UsageError
+from musasim.interface.errors import UnsupportedError, UsageError, require_type
 from musasim.ops.graph import Graph, Input, Node, refuse_missing
 from musasim.ops.limits import DEEPEST_NESTING, MOST_NODES
-from musasim.ops.readers.external import read_model_file
+from musasim.ops.readers.external import ModelFiles, read_model_file
 from musasim.ops.readers.onnx_extras import BY_DEFINITION
 from musasim.ops.readers.onnx_table import NEWEST_OPSET, OLDEST_OPSET, find
 from musasim.ops.readers.onnx_tensors import (
@@ -44,13 +44,15 @@ def read_onnx_file(path: Path) -> Graph:
 
 
 def read_onnx(model: ModelProto, path: Path | None = None) -> Graph:
+    require_type("a model", model, ModelProto, "or give the path of its file")
     label = path or "the model"
     opsets = _opsets(model.opset_import)
     if not model.graph.output or not opsets:
         lacking = "opset" if model.graph.output else "outputs"
         raise UsageError(f"{label} is not an ONNX model, or is cut short: it has no {lacking}")
     functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
-    source = _Source(path, functions)
+    files = ModelFiles(path) if path else None
+    source = _Source(files, functions)
     if not 1 <= opsets.get("", 1) <= NEWEST_OPSET:
         raise UnsupportedError(
             f"{label} has opset {opsets['']}, and musasim reads {OLDEST_OPSET} to {NEWEST_OPSET}; "
@@ -60,14 +62,15 @@ def read_onnx(model: ModelProto, path: Path | None = None) -> Graph:
     inputs = [entry for info in model.graph.input if (entry := scope.input(info))]
     nodes, weights = scope.nodes(model.graph.node), scope.weights(model.graph)
     refuse_missing(label, source.missing, _ADVICE)
-    return Graph(inputs, [info.name for info in model.graph.output], nodes, weights)
+    outputs = [info.name for info in model.graph.output]
+    return Graph(inputs, outputs, nodes, weights, weight_files=files.weights if files else ())
 
 
 @dataclass
 class _Source:
     """What all the scopes of one model share."""
 
-    path: Path | None
+    files: ModelFiles | None
     functions: Mapping[tuple[str, str, str], FunctionProto]
     missing: set[str] = field(default_factory=set)
     node_count: int = 0
@@ -102,13 +105,13 @@ class _Scope:
             n for node in graph.node if node.op_type != "DequantizeLinear" for n in node.input
         }
         weights = {
-            tensor.name: read_tensor(tensor, self.source.path)
+            tensor.name: read_tensor(tensor, self.source.files)
             for tensor in graph.initializer
             if (tensor.data_type in WIDENED and tensor.name not in other_uses)
             or self._has_type(tensor.data_type)
         }
         for sparse in graph.sparse_initializer:
-            weights[sparse.values.name] = read_sparse_tensor(sparse, self.source.path)
+            weights[sparse.values.name] = read_sparse_tensor(sparse, self.source.files)
         return weights
 
     def nodes(self, protos: Sequence[NodeProto]) -> list[Node]:
@@ -189,9 +192,9 @@ class _Scope:
             case AttributeProto.STRINGS:
                 return tuple(text.decode(errors="replace") for text in attribute.strings)
             case AttributeProto.TENSOR if self._has_type(attribute.t.data_type):
-                return read_tensor(attribute.t, self.source.path)
+                return read_tensor(attribute.t, self.source.files)
             case AttributeProto.SPARSE_TENSOR:
-                return read_sparse_tensor(attribute.sparse_tensor, self.source.path)
+                return read_sparse_tensor(attribute.sparse_tensor, self.source.files)
         return None
 
     def _has_type(self, code: int) -> bool:

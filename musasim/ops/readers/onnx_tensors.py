@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,7 +10,7 @@ from onnx import TensorProto
 
 from musasim.interface.errors import UnsupportedError, UsageError
 from musasim.ops.dtypes import C_NAMES, INT8, UINT8, Array, DType
-from musasim.ops.readers.external import read_external, resolve_external
+from musasim.ops.readers.external import ModelFiles, read_external
 from musasim.ops.values import Value, weight
 
 CODES: dict[DType, int] = {dtype: onnx.helper.np_dtype_to_tensor_dtype(dtype) for dtype in C_NAMES}
@@ -31,18 +30,18 @@ def dtype_of(code: int) -> DType:
     return DTYPES[code]
 
 
-def read_tensor(tensor: TensorProto, model_file: Path | None) -> Value:
+def read_tensor(tensor: TensorProto, files: ModelFiles | None) -> Value:
     """A weight whose bytes are decoded, or read from their own file, only when wanted."""
     dtype = WIDENED[tensor.data_type] if tensor.data_type in WIDENED else dtype_of(tensor.data_type)
     if tensor.data_location != TensorProto.EXTERNAL:
         return weight(tensor.dims, dtype, lambda: _decode(tensor))
-    if model_file is None:
+    if files is None:
         raise UsageError(
             f"the weight {tensor.name!r} lies in another file; give the model's path, "
             "or load it with its external data"
         )
     fields = {entry.key: entry.value for entry in tensor.external_data}
-    path = resolve_external(model_file, fields.get("location", ""))
+    path = files.external(fields.get("location", ""))
     count = math.prod(tensor.dims)
     nbytes = (count + 1) // 2 if tensor.data_type in WIDENED else count * dtype.itemsize
     try:
@@ -64,9 +63,9 @@ def read_tensor(tensor: TensorProto, model_file: Path | None) -> Value:
     return weight(tensor.dims, dtype, load)
 
 
-def read_sparse_tensor(tensor: onnx.SparseTensorProto, model_file: Path | None) -> Value:
-    values = read_tensor(tensor.values, model_file)
-    indices = read_tensor(tensor.indices, model_file)
+def read_sparse_tensor(tensor: onnx.SparseTensorProto, files: ModelFiles | None) -> Value:
+    values = read_tensor(tensor.values, files)
+    indices = read_tensor(tensor.indices, files)
 
     def load() -> Array:
         dense = np.zeros(tensor.dims, values.dtype)
