@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from musasim.interface.device import Device
-from musasim.interface.errors import UsageError
+from musasim.interface.errors import UsageError, require_type
 from musasim.interface.rank import Rank
 from musasim.interface.resource import Resource
 from musasim.ops.dtypes import Array, supported
@@ -58,6 +58,7 @@ class Model(Resource):
         device: Device | None = None,
         precision: str = "fp32",
     ) -> None:
+        require_type("the first argument", rank, Rank, "get one from musasim.open()")
         require_choice("precision", precision, PRECISIONS)
         self._graph = source if isinstance(source, Graph) else read_model(source)
         self.device = device or rank.device()

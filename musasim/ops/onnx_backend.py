@@ -39,14 +39,7 @@ class PreparedModel(base.BackendRep):
 
     def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
         """Takes arrays in order or by name. The result can be indexed in both ways too."""
-        if isinstance(inputs, np.ndarray | np.generic):
-            inputs = [inputs]
-        if not isinstance(inputs, Mapping):
-            names = [entry.name for entry in self.model.inputs]
-            if len(inputs) != len(names):
-                raise UsageError(f"the model takes {len(names)} inputs, {names}, not {len(inputs)}")
-            inputs = dict(zip(names, inputs, strict=True))
-        outputs = self.model.run(inputs)
+        outputs = self.model.run(_by_name(inputs, [entry.name for entry in self.model.inputs]))
         return self._result_type(*(outputs[name] for name in self.model.outputs))
 
     def close(self) -> None:
@@ -95,8 +88,7 @@ class MusasimBackend(base.Backend):
         **options: Any,
     ) -> tuple[Any, ...]:
         helper = onnx.helper
-        if not isinstance(inputs, Mapping):
-            inputs = dict(zip(filter(None, node.input), inputs, strict=False))
+        inputs = _by_name(inputs, list(filter(None, node.input)))
         codes = {
             name: helper.np_dtype_to_tensor_dtype(np.asarray(x).dtype) for name, x in inputs.items()
         }
@@ -123,6 +115,20 @@ class MusasimBackend(base.Backend):
     def supports_device(cls, device: str) -> bool:
         """ONNX knows only CPU and CUDA, and either name leads to musasim's GPU."""
         return device.partition(":")[0].upper() in ("CPU", "CUDA", "MUSA", "GPU")
+
+
+def _by_name(inputs: Any, names: Sequence[str]) -> Mapping[str, Any]:
+    if isinstance(inputs, Mapping):
+        return inputs
+    if isinstance(inputs, np.ndarray | np.generic):
+        inputs = [inputs]
+    arrays = [] if inputs is None else list(inputs)
+    if len(arrays) != len(names):
+        # A node may read one tensor twice.
+        names = list(dict.fromkeys(names))
+    if len(arrays) != len(names):
+        raise UsageError(f"the model takes {len(names)} inputs, {names}, not {len(arrays)}")
+    return dict(zip(names, arrays, strict=True))
 
 
 def _rank(options: Any) -> Rank:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from numpy.typing import ArrayLike, DTypeLike
 
 from musasim.interface.device import Device
-from musasim.interface.errors import UsageError, misuse
+from musasim.interface.errors import UsageError, misuse, require_callable, require_type
 from musasim.interface.stream import Stream
 from musasim.ops.context import EagerContext
 from musasim.ops.kernels.layout import View
@@ -68,7 +68,17 @@ class Operator:
 
     def specs(self, inputs: Sequence[Operand | None], attributes: Mapping[str, Any]) -> list[Spec]:
         inferred = self.infer(*inputs, **attributes)
-        return inferred if isinstance(inferred, list) else [inferred]
+        specs = inferred if isinstance(inferred, list) else [inferred]
+        if not specs or not all(map(_is_spec, specs)):
+            raise UsageError(
+                f"the shape inference of {self.name} must give (shape, dtype), or a list of "
+                f"such pairs, but gave {inferred!r}"
+            )
+        return specs
+
+
+def _is_spec(given: object) -> bool:
+    return isinstance(given, Sequence) and len(given) == 2 and isinstance(given[0], Iterable)
 
 
 def operator(name: str, infer: Infer) -> Callable[[Launch], Operator]:
@@ -76,6 +86,8 @@ def operator(name: str, infer: Infer) -> Callable[[Launch], Operator]:
 
     A name outside ONNX's own domain starts with its domain, as in `com.example.Cube`.
     """
+    require_type("an operator's name", name, str)
+    require_callable("an operator's shape inference", infer)
 
     def register(launch: Launch) -> Operator:
         REGISTERED[name] = Operator(name, infer, launch, folds=False)
@@ -91,6 +103,7 @@ def builtin(infer: Infer, **traits: Any) -> Callable[[Launch], Operator]:
 
 def to_device(device: Device, values: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
     """Copy an array to a GPU. Operators on it are queued on the device's default stream."""
+    require_type("the device", device, Device, "get one from rank.device()")
     array = constant(values, dtype)
     check_shape(array.shape, array.dtype)
     return _context_for(device.stream).constant(array.numpy())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Collection, Iterable, Sequence
+from typing import SupportsIndex
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from musasim.ops.registry import Operand
 
 def one_axis(axis: int, rank: int) -> int:
     """An axis as a number from 0."""
-    if not -rank <= operator.index(axis) < rank:
+    if not isinstance(axis, SupportsIndex) or not -rank <= operator.index(axis) < rank:
         raise UsageError(f"a tensor of {rank} axes has no axis {axis}")
     return int(axis) % rank
 

@@ -59,9 +59,11 @@ def scalar_of(given: Operand | None) -> float | None:
 
 
 def _typed(inputs: tuple[OperandLike, ...]) -> list[Operand]:
-    """A Python number takes the type of the last tensor beside it."""
+    """A Python number takes the type of the last tensor beside it, or else of the widest number."""
     numbers = [type(given) in (bool, int, float) for given in inputs]
     tensors = [as_operand(g) for g, plain in zip(inputs, numbers, strict=True) if not plain]
+    if not tensors:
+        return [constant(number) for number in np.array(inputs)]
     remaining = iter(tensors)
     return [
         _number(given, tensors) if plain else next(remaining)
@@ -70,8 +72,6 @@ def _typed(inputs: tuple[OperandLike, ...]) -> list[Operand]:
 
 
 def _number(number: OperandLike, beside: list[Operand]) -> Operand:
-    if not beside:
-        return as_operand(number)
     dtype = beside[-1].dtype
     converted = convert(np.asarray(number), dtype)
     if not is_float(dtype) and converted.item() != number:
@@ -163,7 +163,7 @@ sub: Binary = _function("sub")
 
 def power(base: OperandLike, exponent: OperandLike) -> Operand:
     """In the base's type. The exponent may have another."""
-    base = as_operand(base)
+    base = _typed((base, exponent))[0]
     exponent = as_operand(exponent)
     if exponent.ndim <= base.ndim:
         known = scalar_of(exponent)

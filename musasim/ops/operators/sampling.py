@@ -69,6 +69,7 @@ def resize(
     if sizes is not None and scales is None:
         sizes, scales = _to_sizes(extents, whole_numbers(sizes), keep_aspect_ratio_policy)
     elif scales is not None and sizes is None:
+        scales = scales if isinstance(scales, Iterable) else [scales]
         sizes = _by_scales(extents, scales)
     else:
         raise UsageError("resize takes either scales or sizes")

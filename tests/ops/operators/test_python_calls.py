@@ -9,6 +9,7 @@ from scipy import special
 
 import musasim
 from musasim import ops
+from musasim.ops.registry import Operator
 from tests.support import ROOT
 
 X = np.array([[0.125, 0.25, 0.5], [0.625, 0.75, 0.875]])
@@ -189,6 +190,12 @@ def test_einsum_is_numpys(gpu, terms, data):
         (lambda x: ops.add(x, np.ones(3, np.int32)), "float32 and int32"),
         (lambda x: ops.add(ops.cast(x, np.int32), 0.5), "0.5 is not a int32"),
         (lambda x: ops.softmax(x, axis=2), "has no axis 2"),
+        (lambda x: ops.softmax(x, axis=None), "has no axis None"),
+        (lambda x: ops.resize(x, scales=2), "needs 2 positive scales"),
+        (lambda x: ops.to_device(0, X), "get one from rank.device"),
+        (lambda x: ops.Model("model.onnx", None), "get one from musasim.open"),
+        (lambda x: ops.operator("own.Name", None), "must be a function"),
+        (lambda x: Operator("own", lambda x: x.shape, print)(x), r"must give \(shape, dtype\)"),
         (lambda x: ops.reshape(x, [4, -1]), r"cannot become \[4, -1\]"),
         (lambda x: ops.matmul(x, x), "inner extents differ"),
         (lambda x: ops.gather(x, [0, 2]), "from -2 to 1, not 2"),
@@ -201,6 +208,13 @@ def test_einsum_is_numpys(gpu, terms, data):
 def test_a_mistake_is_named(gpu, call, message):
     with pytest.raises(musasim.UsageError, match=message):
         call(gpu(X))
+
+
+def test_a_python_number_takes_the_type_beside_it(gpu):
+    powers = ops.power(2, gpu(X))
+    assert powers.dtype == gpu(X).dtype
+    close(powers, 2**X, 1e-6)
+    assert ops.where(ops.less(gpu(X), 0.3), 0.5, 0).numpy().tolist() == [[0.5, 0.5, 0], [0, 0, 0]]
 
 
 def test_tensors_of_two_devices_do_not_mix(simulated):
