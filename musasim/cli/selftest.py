@@ -50,6 +50,8 @@ def main(argv: list[str]) -> int:
     arguments = parser().parse_args(argv)
     from musasim import launch
 
+    if arguments.output:
+        files.require_writable(arguments.output)
     with launch.open(**launch_options(arguments)) as rank:
         device = rank.device(arguments.gpu)
         outcomes = _run(device, arguments.cases, arguments.large)
@@ -118,6 +120,6 @@ def _report(
         print(f"\n{device}, {device.properties.arch}, warp {device.properties.warp_size}: {tally}.")
         if not_run and not arguments.cases:
             print(f"Kernels that did not run: {', '.join(not_run)}.")
-    print(LABELS[backend], file=sys.stderr)
+    print(LABELS[backend], file=sys.stderr if arguments.json else sys.stdout)
     if arguments.output:
         files.write_text(arguments.output, report.getvalue())

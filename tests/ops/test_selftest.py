@@ -49,10 +49,17 @@ def test_long_indices_and_short_grids():
     assert json.loads(emulated(32, "-c", AS_IF_HUGE))["passed"] > 10
 
 
+def test_a_report_that_cannot_be_written_is_refused_before_the_run(tmp_path, capsys):
+    assert main(["selftest", "--sim", "s5000", "ranges", "-o", str(tmp_path / "no/r.json")]) == 1
+    out, error = capsys.readouterr()
+    assert not out
+    assert "cannot write" in error
+
+
 def test_the_report(tmp_path, capsys):
     path = tmp_path / "report.json"
     assert main(["selftest", "--sim", "s5000", "ranges", "-o", str(path)]) == 0
-    assert "no device source was tested" in capsys.readouterr().err
+    assert "no device source was tested" in capsys.readouterr().out
     report = json.loads(path.read_text())
     assert (report["format"], report["simulated"], report["passed"]) == (1, True, 1)
     assert report["rows"][0]["kernels"] == ["arange"]
