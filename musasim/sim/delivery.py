@@ -189,10 +189,9 @@ def note_access(request: Request, place: Place, nbytes: int, writes: bool, befor
     qp.watched = True
     start = place[1] - storage.address
     what = _DESCRIPTIONS[request.op]
-    touch = Touch(
-        qp.number, request.serial, False, start, start + nbytes, writes, what, request.line
-    )
-    if race := storage.touch(touch, before):
+    fields = qp.number, request.serial, False, start, start + nbytes, writes, what, request.line
+    # A named tuple's own constructor is Python, and takes three times as long.
+    if race := storage.touch(tuple.__new__(Touch, fields), before):
         qp.task.fail(race)
 
 

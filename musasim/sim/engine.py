@@ -6,6 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable
 from heapq import heappush
+from operator import attrgetter
 from typing import Any, NoReturn
 
 import simpy
@@ -40,6 +41,9 @@ class Timer(simpy.Event):
 
 class Engine(simpy.Environment):
     """There is no scheduler to switch to: whichever task waits runs the events meanwhile."""
+
+    # The same as simpy's, but with no Python call: a request reads it nine times.
+    now: float = property(attrgetter("_now"))  # type: ignore[assignment]
 
     def __init__(self, trace: Trace | None) -> None:
         super().__init__(0.0)

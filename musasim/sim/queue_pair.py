@@ -324,7 +324,8 @@ class SimQueuePair(QueuePair):
         op = request.op
         nbytes = request.nbytes if op in FETCHES else 0
         op = _REPORTED_AS.get(op, op)
-        completion = Completion(request.wr_id, status, op, False, nbytes, None, self.number)
+        fields = request.wr_id, status, op, False, nbytes, None, self.number, 0
+        completion = tuple.__new__(Completion, fields)
         if self.on_completion:
             self.polled = request.serial
             self.on_completion(completion, self.clock_after(request))

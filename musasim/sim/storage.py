@@ -51,6 +51,7 @@ class Storage:
         self.watched = False
         self._history: dict[int, deque[Touch]] = {}
         # The ends of the ranges that have been written, in order: start, stop, start, stop...
+        # None once all of it has.
         self._written: list[int] | None = None
 
     def __str__(self) -> str:
@@ -90,6 +91,8 @@ class Storage:
         if ends is not None and not self.is_written(start, stop):
             first, last = bisect_left(ends, start), bisect_right(ends, stop)
             ends[first:last] = [start] * (first % 2 == 0) + [stop] * (last % 2 == 0)
+            if ends == [0, self.nbytes]:
+                self._written = None
 
     def touch(self, touch: Touch, before: Clock) -> CheckError | None:
         """Record an access. Returns the race, if it clashes with one that did not come `before`."""
