@@ -60,9 +60,8 @@ def main() -> int:
         )
     print_table(["model", ">batch", ">measured us", ">simulated us", ">error"], rows)
     mean, worst = statistics.mean(errors), max(errors)
-    print(
-        f"mean {mean:.1%} (target {LARGEST_MEAN:.0%}), worst {worst:.1%} (target {LARGEST_WORST:.0%})"
-    )
+    print(f"mean {mean:.1%}, at most {LARGEST_MEAN:.0%}")
+    print(f"worst {worst:.1%}, at most {LARGEST_WORST:.0%}")
     return int(mean > LARGEST_MEAN or worst > LARGEST_WORST)
 
 
