@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
+import sys
 from typing import TYPE_CHECKING
 
 from musasim.cli.common import add_sim_options, command_parser, launch_options
@@ -39,6 +40,8 @@ def main(argv: list[str]) -> int:
             raise UsageError("the vendor's library picks its own algorithm; drop --algorithm")
         return int(not benchmark.on_hardware(plan, nodes, per_node, output, vendor=bool(vendor)))
     cluster = profile, nodes or 1, per_node or profile.host.gpus
+    if remark := benchmark.idle_settings(profile, nodes or 1):
+        print(f"note: {remark}", file=sys.stderr)
     if not arguments.rank_by_rank:
         benchmark.in_bulk(plan, *cluster, output, vendor=vendor, trace=arguments.trace)
         return 0

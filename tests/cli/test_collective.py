@@ -83,6 +83,21 @@ def test_faults_in_a_profile(capsys, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("options", "mend"),
+    [
+        ("--nodes 4 --set fabric.oversubscription=4", "lower fabric.nodes_per_leaf"),
+        ("--nodes 4 --set fabric.oversubscription=4 --set fabric.kind=switch", "leaf-spine"),
+        ("--set fabric.slow_links=1", "raise --nodes"),
+        ("--nodes 4 --set fabric.oversubscription=4 --set fabric.nodes_per_leaf=2", ""),
+    ],
+)
+def test_a_setting_that_the_job_does_not_meet_gets_a_note(options, mend, capsys):
+    assert run(f"all_reduce --sim s5000 {options}") == 0
+    note = capsys.readouterr().err
+    assert mend in note if mend else not note
+
+
+@pytest.mark.parametrize(
     ("line", "complaint"),
     [
         ("all_redcue --sim s5000", "Did you mean 'all_reduce'"),

@@ -36,6 +36,21 @@ class Observer(Protocol):
     def end(self) -> None: ...
 
 
+def idle_settings(profile: Profile, nodes: int) -> str | None:
+    """A remark, if the fabric is made worse in a way that a job of this size hardly meets."""
+    fabric = profile.fabric
+    if fabric.slow_links and nodes == 1:
+        return "fabric.slow_links slows cables between nodes, and this job has one; raise --nodes"
+    if fabric.oversubscription > 1 and fabric.kind == "switch":
+        return "fabric.oversubscription has no effect on one switch; set fabric.kind=leaf-spine"
+    if fabric.oversubscription > 1 and nodes <= fabric.nodes_per_leaf:
+        return (
+            "fabric.oversubscription has little or no effect on a job that fits under one leaf; "
+            f"lower fabric.nodes_per_leaf from {fabric.nodes_per_leaf}, or raise --nodes"
+        )
+    return None
+
+
 def in_bulk(
     plan: Plan,
     profile: Profile,

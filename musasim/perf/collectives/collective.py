@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -22,6 +22,7 @@ from musasim.perf.collectives.task import (
     ALGORITHMS,
     IN_PIECES,
     IN_PLACE,
+    LARGEST_SIZE,
     MOE,
     REDUCING,
     Task,
@@ -65,7 +66,7 @@ class Collective(Resource):
         device = source.device if isinstance(source, DeviceBuffer) else None
         self.algorithm = algorithm or ALGORITHMS[operation][0]
         self._rank, self._reduction = rank, reduction
-        self._dtype = np.dtype(dtype if operation in REDUCING else np.uint8)
+        self._dtype = _number_type(dtype if operation in REDUCING else np.uint8)
 
         nbytes = token_bytes if operation in MOE else max(source.nbytes, result.nbytes)
         call = operation, self.algorithm, nbytes, str(self._dtype), reduction, root, device is None
@@ -206,6 +207,16 @@ def ranks_per_host(hosts: Sequence[str]) -> int:
     return count if regular == list(hosts) else 1
 
 
+def _number_type(kind: DTypeLike) -> np.dtype[Any]:
+    try:
+        dtype = np.dtype(kind)
+    except (TypeError, ValueError):
+        raise UsageError(f"{kind!r} is no NumPy type; give one such as np.float32") from None
+    if dtype.hasobject or not dtype.itemsize:
+        raise UsageError(f"a collective reduces numbers, not {dtype}")
+    return dtype
+
+
 def _check_buffers(operation: str, source: Buffer, result: Buffer, rank: Rank) -> None:
     kinds = {type(source), type(result)}
     if kinds not in ({DeviceBuffer}, {HostBuffer}) or (
@@ -230,8 +241,7 @@ def _counts(operation: str, tokens: ArrayLike | None, token_bytes: int, rank: Ra
     if counts.shape != (rank.size,) or counts.dtype.kind not in "iu" or counts.min() < 0:
         raise UsageError(f"{operation} needs `tokens`: a count for each of the {rank.size} ranks")
     require_range("a count of tokens", counts.max(), 0, 2**31 - 1)
-    if token_bytes < 1:
-        raise UsageError(f"{operation} needs `token_bytes`, the size of one token's message")
+    require_range("`token_bytes`, the size of one token's message,", token_bytes, 1, LARGEST_SIZE)
     return [int(count) for count in counts]
 
 

@@ -26,10 +26,11 @@ class Forecast(NamedTuple):
 
     @property
     def bottleneck(self) -> str:
-        """What the most time goes on."""
-        totals: dict[str, float] = defaultdict(float)
+        """The kind of resource that the most time goes on, and the worst one of that kind."""
+        kinds: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         for _, seconds, limit in self.parts:
-            totals[limit] += seconds
+            kinds[limit.partition(" (")[0]][limit] += seconds
+        totals = max(kinds.values(), key=lambda kind: sum(kind.values()), default={})
         return max(totals, key=totals.__getitem__, default="latency")
 
     def draw(self, trace: Trace, title: str, start: float) -> None:

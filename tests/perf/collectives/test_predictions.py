@@ -49,6 +49,15 @@ def test_worse_hardware_is_slower_and_is_named(command, change, limit, capsys):
     assert row["bottleneck"].startswith(limit)
 
 
+@pytest.mark.parametrize(
+    ("change", "limit"), [("oversubscription=4", "uplink"), ("slow_links=1", "slow")]
+)
+def test_a_limit_is_named_though_its_time_is_spread_over_several_links(change, limit, capsys):
+    command = "all_reduce --sim s5000 --nodes 9 -b 256M --set fabric.nodes_per_leaf=4"
+    (row,) = rows(capsys, f"{command} --set fabric.{change}")
+    assert limit in row["bottleneck"]
+
+
 def test_spraying_beats_ecmp_whose_collisions_follow_the_seed(capsys):
     first, again, other = (time_us(capsys, f"{ALLTOALL} --seed {seed}") for seed in (1, 1, 2))
     assert first == again != other

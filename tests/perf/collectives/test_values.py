@@ -59,6 +59,9 @@ def make(rank, operation="all_reduce", source=slice(0, 64), result=slice(64, 128
     [
         ({"operation": "allreduce"}, "Did you mean 'all_reduce'"),
         ({"reduction": "mean"}, "unknown reduction"),
+        ({"dtype": "flaot"}, "no NumPy type"),
+        ({"dtype": str}, "reduces numbers"),
+        ({"operation": "dispatch", "tokens": [1, 1], "token_bytes": "8"}, "token_bytes"),
         ({"operation": "alltoall", "algorithm": "tree"}, "no 'tree' algorithm"),
         ({"result": slice(64, 96)}, "a result of 64, not 64 and 32"),
         ({"result": slice(32, 96)}, "overlap"),
