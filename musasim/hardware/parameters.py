@@ -182,8 +182,8 @@ class Library(Section, frozen=True, kw_only=True):
     call_time: Annotated[Time, about("fixed time for each call")] = 0.0
     step_time: Annotated[Time, about("fixed time for each step of the schedule")] = 0.0
     peer_time: Annotated[Time, about("more in a step, for each rank that a rank sends to")] = 0.0
-    gpu_link_efficiency: Annotated[Share, about("share of the GPU links that it reaches")] = 1.0
-    network_efficiency: Annotated[Share, about("the same for the network")] = 1.0
+    gpu_link_efficiency: Annotated[Gain, about("share of the GPU links that it reaches")] = 1.0
+    network_efficiency: Annotated[Gain, about("the same for the network")] = 1.0
     overlap: Annotated[Fraction, about("how far steps in and between servers overlap")] = 0.0
     ramp_size: Annotated[Amount, about("the buffer that moves at half of the full rate")] = 0.0
     ramp_power: Annotated[Share, about("how steeply larger buffers near the full rate")] = 0.5

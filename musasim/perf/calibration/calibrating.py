@@ -14,11 +14,12 @@ from musasim.hardware.loading import load_profile
 from musasim.hardware.profile import Coverage, Profile, Provenance
 from musasim.hardware.schema import field_for
 from musasim.interface.errors import UsageError
+from musasim.perf.calibration.collective_rows import as_collective
 from musasim.perf.calibration.contract import Experiment, Point, RowModel
 from musasim.perf.calibration.errors import Errors
 from musasim.perf.calibration.fitting import LOOSENESS, NOISE, Floats, Problem, fit
 from musasim.perf.calibration.models import by_model
-from musasim.perf.measurements.rows import Measurement
+from musasim.perf.measurements.rows import GpuRow, Measurement
 
 Progress = Callable[[int, int], object]
 
@@ -74,21 +75,25 @@ def calibrate(
     """Fit each kind of row in turn. `assess` adds cross-validation and what is left open."""
     base = base or load_profile(base_for(rows))
     result = Calibration(structs.replace(base, measured=()), base)
+    # A GPU report's collectives bear on the library's parameters, not on the chip's.
+    rows = [(isinstance(row, GpuRow) and as_collective(row)) or row for row in rows]
     kinds = list(by_model(rows))
     steps = iter(range(1, 10**6))
 
     def tick() -> None:
         progress(min(next(steps), _STEPS * len(kinds)), _STEPS * len(kinds))
 
+    missing = 0
     for model, positions in kinds:
         chosen, remarks = model.fittable([rows[at] for at in positions])
         predictions = model.predict(result.profile, chosen)
         usable = [row for row, found in zip(chosen, predictions, strict=True) if found]
         result.remarks += remarks
-        if missing := len(chosen) - len(usable):
-            result.remarks.append(f"Left out, since there is no model of them: {missing} rows.")
+        missing += len(chosen) - len(usable)
         if usable:
             _fit_kind(result, model, usable, tick, assess=assess)
+    if missing:
+        result.remarks.append(f"Left out, since there is no model of them: {missing} rows.")
     if not result.rows:
         raise UsageError(" ".join(["none of the rows can be fitted.", *result.remarks]))
     return result
@@ -134,11 +139,13 @@ def _fit_kind(
     result.suggestions += _most_telling(model, result.profile, problem, knowledge, experiments)
 
     which_start = starts.index(problem.start)
-    if which_start == 0 and any(model.is_inside(result.base, row) for row in rows):
-        result.remarks.append(
-            f"The fit starts from {result.base.name}. If that was fitted to these very rows, the "
-            "cross-validated error is too low."
-        )
+    caveat = (
+        f"The fit starts from {result.base.name}. If that was fitted to these very rows, the "
+        "cross-validated error is too low."
+    )
+    seen = which_start == 0 and any(model.is_inside(result.base, row) for row in rows)
+    if seen and caveat not in result.remarks:
+        result.remarks.append(caveat)
     for fold in range(FOLDS if len(searched) > FOLDS else 0):
         # Each fold guesses afresh: a start from the full fit would have seen the held-out rows.
         kept = [row for at, row in enumerate(searched) if at % FOLDS != fold]

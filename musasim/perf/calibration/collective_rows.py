@@ -64,6 +64,10 @@ def as_collective(row: GpuRow) -> CollectiveRow | None:
     if row.kind != "collective" or row.implementation not in ("mccl", "nccl", "rccl"):
         return None
     return CollectiveRow(
+        dataset=row.dataset,
+        file=row.file,
+        line=row.line,
+        simulated=row.simulated,
         operation=operation_name(row.op or ""),
         gpu=row.gpu,
         nodes=1,

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
+from msgspec import structs
+
 from musasim.hardware.library import EVERY_OPERATION, StepTraffic, library_for
 from musasim.hardware.parameters import Library
 from musasim.hardware.profile import Profile, Provenance
@@ -28,7 +30,7 @@ from musasim.perf.calibration.contract import (
     Unknown,
 )
 from musasim.perf.collectives.predicting import Cluster, by_library
-from musasim.perf.collectives.task import MOE, Task
+from musasim.perf.collectives.task import MOE, ROOTED, Task
 from musasim.perf.measurements.rows import CollectiveRow
 
 _STATED = Provenance("measured", "stated with the measurements")
@@ -44,6 +46,8 @@ _BOUNDS = {
     "ramp_floor": (0.01, 1.0),
     "knee": (1.0, 3.0),
 }
+# Our broadcast and reduce cross the links twice, where a library's pipelined chain does so once.
+_PIPELINED = dict.fromkeys(("gpu_link_efficiency", "network_efficiency"), (0.02, 2.0))
 _SHAPE = ("ramp_size", "ramp_power", "ramp_floor", "knee")
 _MOST_REMEMBERED = 4096
 _SHORTEST_SWEEP = 4
@@ -97,7 +101,13 @@ class CollectiveModel(RowModel[CollectiveRow]):
         kept = [row for row in rows if row.gpu in gpus or row.gpu is None]
         left = sorted({row.gpu for row in rows if row.gpu and row.gpu not in gpus})
         remark = f"One profile describes one kind of server. Left out: rows of {', '.join(left)}."
-        return kept, [remark] if left else []
+        remarks = [remark] if left else []
+        if any((job := job_of(row)) and job.nodes > 1 and not row.nic_gbps for row in kept):
+            remarks.append(
+                "Rows across servers state no link rate, so the base's is taken. If that is wrong, "
+                "the fit blames the library: give --link-rate."
+            )
+        return kept, remarks
 
     def starts(self, base: Profile, rows: Sequence[CollectiveRow]) -> list[Profile]:
         largest = max(rows, key=lambda row: (row.nodes or 1, row.ranks or 1))
@@ -118,7 +128,8 @@ class CollectiveModel(RowModel[CollectiveRow]):
                 sweep = len({job.nbytes for job in jobs}) > 1
                 names += ["overlap", *(_SHAPE if sweep else [])]
                 names += ["peer_time"] if len({job.ranks for job in jobs}) > 1 else []
-            found += [Unknown(f"library.{operation}.{name}", *_BOUNDS[name]) for name in names]
+            bounds = _BOUNDS | _PIPELINED if operation in ROOTED else _BOUNDS
+            found += [Unknown(f"library.{operation}.{name}", *bounds[name]) for name in names]
         return found
 
     def finish(self, fitted: Profile, base: Profile, rows: Sequence[CollectiveRow]) -> Profile:
@@ -126,14 +137,15 @@ class CollectiveModel(RowModel[CollectiveRow]):
         counts = {name: len(own) for name, own in _by_operation(rows).items() if name not in MOE}
         if not counts:
             return fitted
-        operation = max(counts, key=counts.__getitem__)
-        library = library_for(fitted, operation)
+        operation = max(counts, key=lambda name: (name not in ROOTED, counts[name]))
+        library = structs.asdict(library_for(fitted, operation) or Library())
+        library |= {name: min(library[name], 1.0) for name in _PIPELINED}
         # On another GPU, the base's figures for single operations no longer hold.
         stale = fitted.library.keys() - {*counts, *MOE} if fitted.gpu.name != base.gpu.name else ()
         values = {
-            f"library.{section}.{name}": getattr(library, name)
+            f"library.{section}.{name}": value
             for section in sorted({EVERY_OPERATION, *stale})
-            for name in Library.__struct_fields__
+            for name, value in library.items()
         }
         return fitted.with_values(values, Provenance("assumed", f"as fitted for {operation}"))
 

@@ -1,14 +1,17 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from musasim.cli.main import main
+from musasim.hardware.library import library_for
 from musasim.hardware.loading import load_profile
 from musasim.perf.calibration.calibrating import calibrate
 from musasim.perf.calibration.collectives import MODEL
+from musasim.perf.calibration.validating import compare
 from musasim.perf.measurements import published
-from musasim.perf.measurements.rows import CollectiveRow
+from musasim.perf.measurements.rows import CollectiveRow, GpuRow
 from musasim.perf.spreadsheet import to_csv
 from tests.perf.collectives.support import rows as simulated_rows
 
@@ -53,3 +56,35 @@ def test_a_plain_run_on_a_calibrated_profile_lands_on_the_measurements(tmp_path,
 def test_kernels_that_merge_tokens_have_no_model():
     merged = [row for row in ROWS if row.dataset == "deepep-normal-2025-02"]
     assert MODEL.predict(load_profile("s5000"), merged) == [None] * 8
+
+
+def timed(operation, nbytes, seconds, **place):
+    return CollectiveRow(
+        operation=operation, bytes=nbytes, metric="time", value=seconds, unit="s", **place
+    )
+
+
+def test_a_gpu_reports_collectives_are_fitted():
+    halved = [
+        replace(row, value=row.value / 2)
+        for row in published()
+        if isinstance(row, GpuRow) and (row.implementation, row.op) == ("mccl", "all_reduce")
+    ]
+    profile = calibrate(halved, assess=False).profile
+    assert max(abs(found.error) for found in compare(halved, profile)) < 0.1
+
+
+def test_a_pipelined_broadcast_is_fitted_and_speeds_up_no_other_operation():
+    sizes = [2**power for power in range(10, 33, 3)]
+    sweep = [timed("broadcast", size, 12e-6 + size / 360e9, gpu="H100", ranks=8) for size in sizes]
+    profile = calibrate(sweep, assess=False).profile
+    assert max(abs(found.error) for found in compare(sweep, profile)) < 0.05
+    assert library_for(profile, "all_reduce").gpu_link_efficiency <= 1
+
+
+def test_a_link_rate_that_is_assumed_is_mentioned():
+    def remarks(**place):
+        return MODEL.fittable([timed("all_reduce", 2**30, 0.01, ranks=16, **place)])[1]
+
+    assert "--link-rate" in remarks(nodes=2)[0]
+    assert not remarks(nodes=2, nic_gbps=200) and not remarks(nodes=1)
