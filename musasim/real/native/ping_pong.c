@@ -8,6 +8,24 @@ static inline uint64_t bucket(uint64_t gap)
     return shift <= 0 ? gap : ((uint64_t)shift << LOOP_BUCKET_BITS) + (gap >> shift);
 }
 
+/* `harvest` for one completion of the one lane, where every request is signalled. */
+SPECIALISED int take_one(struct loop *loop, struct ibv_cq *cq)
+{
+    struct ibv_wc entry;
+    int count = cq->context->ops.poll_cq(cq, 1, &entry);
+    if (count <= 0)
+        return count == 0 ? 0 : (fail(loop, LOOP_POLL_FAILED, count), -1);
+    if (UNLIKELY(entry.status || (entry.wr_id & ~RECEIVE_BIT) >> LOOP_LANE_SHIFT)) {
+        loop->bad_completion = entry;
+        fail(loop, LOOP_BAD_COMPLETION, 0);
+        return -1;
+    }
+    if (entry.wr_id & RECEIVE_BIT)
+        return note_receives(loop, loop->lanes, 1) ? 1 : -1;
+    loop->lanes->completed = ++loop->completed;
+    return 1;
+}
+
 /* Waits for the peer's message `number`, from 1. False if the loop must end. */
 SPECIALISED bool await_message(struct loop *loop, int kind, uint64_t number)
 {
@@ -21,7 +39,7 @@ SPECIALISED bool await_message(struct loop *loop, int kind, uint64_t number)
         return true;
     }
     while (loop->received < number) {
-        int count = harvest(loop, loop->receive_cq, 1, false);
+        int count = take_one(loop, loop->receive_cq);
         if (UNLIKELY(count < 0 || loop->order))
             return false;
         if (UNLIKELY(loop->receive_cq->channel) && !count)
@@ -33,7 +51,7 @@ SPECIALISED bool await_message(struct loop *loop, int kind, uint64_t number)
 SPECIALISED bool await_completion(struct loop *loop, uint64_t number)
 {
     while (loop->completed < number) {
-        int count = harvest(loop, loop->send_cq, 1, false);
+        int count = take_one(loop, loop->send_cq);
         if (UNLIKELY(count < 0 || loop->order == LOOP_ABORT))
             return false;
         if (UNLIKELY(loop->send_cq->channel) && !count)
