@@ -10,6 +10,7 @@ from pathlib import Path
 
 from musasim import files
 from musasim.cli.common import progress
+from musasim.perf.calibration import collectives
 from musasim.perf.calibration.errors import Errors
 from musasim.perf.calibration.models import model_of
 from musasim.perf.calibration.rdma.choosing import EVERY_THIRD_SIZE
@@ -17,6 +18,7 @@ from musasim.perf.calibration.validating import compare_published, summarise
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "accuracy.md"
 TARGET_MEDIAN, TARGET_P90 = 0.03, 0.12
+TARGET_COLLECTIVE_MEDIAN = 0.05
 FIGURES = ["rows", "median", "90th percentile", "worst"]
 
 
@@ -38,20 +40,33 @@ def error_table(summary, *, fitted):
     return table(["dataset", "profile", *FIGURES], lines)
 
 
-def missing_sweeps(results):
+def unseen_by_sweep(results, basis):
     sweeps = {}
     for result in results:
-        if result.basis == EVERY_THIRD_SIZE and not result.fitted:
+        if result.basis == basis and not result.fitted:
             point = model_of(type(result.row)).point(result.row)
             key = result.row.dataset, f"`{point.what}`", point.memory, str(point.number)
             sweeps.setdefault(key, []).append(result.error)
-    errors = {key: Errors.of(misses) for key, misses in sweeps.items()}
+    return {key: Errors.of(misses) for key, misses in sweeps.items()}
+
+
+def perftest_misses(results):
     lines = [
         [*key, *figures(found)]
-        for key, found in errors.items()
+        for key, found in unseen_by_sweep(results, EVERY_THIRD_SIZE).items()
         if found.median > TARGET_MEDIAN or found.p90 > TARGET_P90
     ]
     return table(["dataset", "tool", "memory", "QPs", *FIGURES], lines)
+
+
+def collective_misses(results):
+    sweeps = unseen_by_sweep(results, collectives.EVERY_THIRD_SIZE)
+    lines = [
+        [dataset, operation, ranks, *figures(found)]
+        for (dataset, operation, _, ranks), found in sweeps.items()
+        if found.median > TARGET_COLLECTIVE_MEDIAN
+    ]
+    return table(["dataset", "operation", "ranks", *FIGURES], lines)
 
 
 def tables():
@@ -60,7 +75,8 @@ def tables():
     summary = summarise(results)
     return {
         "unseen": error_table(summary, fitted=False),
-        "misses": missing_sweeps(results),
+        "misses": perftest_misses(results),
+        "collective misses": collective_misses(results),
         "fitted": error_table(summary, fitted=True),
     }
 

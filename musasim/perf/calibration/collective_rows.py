@@ -10,7 +10,7 @@ from musasim.hardware.loading import built_in_names, load_profile
 from musasim.hardware.profile import Profile, Provenance
 from musasim.hardware.schema import field_for
 from musasim.perf.collectives.plan import Plan
-from musasim.perf.collectives.routing import Routing
+from musasim.perf.collectives.routing import Routing, typical_seed
 from musasim.perf.collectives.task import ALGORITHMS, MOE, Task
 from musasim.perf.measurements.records import operation_name
 from musasim.perf.measurements.rows import CollectiveRow, GpuRow
@@ -55,7 +55,13 @@ class Job(NamedTuple):
     def task(self) -> Task:
         tokens, top_k, experts, skew = self.routing
         routing = Routing(tokens=tokens, top_k=top_k, experts=experts, skew=skew)
-        plan = Plan(operation=self.operation, sizes=(self.nbytes,), dtype="uint8", routing=routing)
+        plan = Plan(
+            operation=self.operation,
+            sizes=(self.nbytes,),
+            dtype="uint8",
+            routing=routing,
+            seed=typical_seed(routing, self.ranks, self.per_node) if self.operation in MOE else 0,
+        )
         return plan.task(self.nbytes, self.ranks, self.per_node)
 
 

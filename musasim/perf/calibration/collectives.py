@@ -33,6 +33,7 @@ from musasim.perf.collectives.predicting import Cluster, by_library
 from musasim.perf.collectives.task import MOE, ROOTED, Task
 from musasim.perf.measurements.rows import CollectiveRow
 
+EVERY_THIRD_SIZE = "collectives, every third size"
 _STATED = Provenance("measured", "stated with the measurements")
 _GUESS = Provenance("assumed", "a first guess from the measurements")
 _BOUNDS = {
@@ -172,7 +173,7 @@ class CollectiveModel(RowModel[CollectiveRow]):
             if len(sweep) >= _SHORTEST_SWEEP:
                 sweep.sort(key=lambda row: row.bytes or 0)
                 unseen = [row for at, row in enumerate(sweep) if at % 3]
-                found.append(Trial("collectives, every third size", sweep[::3], unseen))
+                found.append(Trial(EVERY_THIRD_SIZE, sweep[::3], unseen))
         low_latency = [row for row in rows if re.match("ll_", row.operation or "")]
         for own in _grouped(low_latency, lambda row: row.dataset):
             # One node, for the GPU links, and the middle one of the larger counts.

@@ -15,6 +15,8 @@ MOST_RANKS = 12_288
 MOST_MESSAGES = 1 << 26
 _MESSAGES_AT_ONCE = 1 << 18
 _MOST_SKEW = 4
+_MOST_DRAWS = 31
+_MESSAGES_IN_ALL_DRAWS = 1 << 22
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +57,22 @@ def route(routing: Routing, ranks: int, seed: int) -> NDArray[np.int32]:
         np.add.at(rows.reshape(-1), sender * ranks + home[chosen].ravel(), np.int32(1))
     counts.flags.writeable = False
     return counts
+
+
+@functools.lru_cache(maxsize=64)
+def typical_seed(routing: Routing, ranks: int, per_host: int) -> int:
+    """The seed, among the first few, that gives the busiest receiver its median load.
+
+    That load sets the time, and differs by a few percent between draws. A measurement's own draw
+    is not known, so a typical one is the best guess. Large jobs vary less, and get fewer draws.
+    """
+    host = np.arange(ranks) // (per_host if ranks > per_host else 1)
+
+    def busiest(seed: int) -> int:
+        return int(route(routing, ranks, seed).sum(0, where=host[:, None] != host).max())
+
+    draws = min(_MESSAGES_IN_ALL_DRAWS // (ranks * routing.tokens * routing.top_k), _MOST_DRAWS)
+    return sorted(range(draws), key=busiest)[draws // 2] if draws > 2 else 0
 
 
 def _pick(

@@ -34,9 +34,7 @@ def test_sweeps_calibrated_on_every_third_size():
 
 @pytest.mark.slow
 def test_deepep_calibrated_on_two_rank_counts():
-    *others, worst = sorted(misses("DeepEP"))
-    # The worst misses the target of 10%: June's combine on 128 ranks, slower than its own 256.
-    assert max(others) <= 0.10 and worst <= 0.11
+    assert max(misses("DeepEP")) <= 0.10
 
 
 def test_a_plain_run_on_a_calibrated_profile_lands_on_the_measurements(tmp_path, capsys):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from musasim.perf.collectives.routing import Routing, route
+from musasim.perf.collectives.routing import Routing, route, typical_seed
 from musasim.sim.bulk import solver
 from tests.perf.collectives.support import rows, time_us
 
@@ -94,6 +94,17 @@ def test_the_fullest_link_is_near_the_time_of_a_step_too_large_to_share_out(caps
 @pytest.mark.parametrize("skew", [0, 1, 4])
 def test_a_token_never_picks_an_expert_twice(skew):
     assert (route(Routing(tokens=50, top_k=6, experts=6, skew=skew), 6, 0) == 50).all()
+
+
+@pytest.mark.parametrize("skew", [0, 1])
+def test_the_typical_seed_loads_the_busiest_rank_as_most_draws_do(skew):
+    routing, remote = Routing(skew=skew), np.arange(16)[:, None] // 8 != np.arange(16) // 8
+
+    def busiest(seed):
+        return (route(routing, 16, seed) * remote).sum(axis=0).max()
+
+    low, high = np.quantile([busiest(seed) for seed in range(100, 200)], [0.3, 0.7])
+    assert low <= busiest(typical_seed(routing, 16, 8)) <= high
 
 
 def test_first_choices_follow_zipfs_law():
