@@ -23,6 +23,7 @@ from musasim.ops.values import constant
 def full(
     shape: Iterable[int], value: float, dtype: DTypeLike = np.float32, device: Device | None = None
 ) -> Operand:
+    """Filled with `value`, on `device`. Without one, a constant that goes where it is used."""
     return expand(_scalar(value, supported(dtype), device), whole_numbers(shape))
 
 
@@ -40,6 +41,7 @@ def arange(
     dtype: DTypeLike = np.int64,
     device: Device | None = None,
 ) -> Operand:
+    """From `start` to just before `limit`, in steps of `delta`. `device` is as in `full`."""
     dtype = supported(dtype)
     if not delta or not all(map(math.isfinite, (start, limit, delta))):
         raise UsageError(f"there is no range from {start} to {limit} in steps of {delta}")

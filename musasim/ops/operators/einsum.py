@@ -18,6 +18,7 @@ _UNNAMED = "0123456789!#$%&*"
 
 
 def einsum(equation: str, *inputs: OperandLike) -> Operand:
+    """As `numpy.einsum`, with "..." and an implied result."""
     operands = [as_operand(given) for given in inputs]
     terms, result = _parse(equation, operands)
     extents: dict[str, int] = {}

@@ -87,78 +87,86 @@ class Binary(Protocol):
     def __call__(self, a: OperandLike, b: OperandLike, /) -> Operand: ...
 
 
-def _function(name: str) -> Callable[..., Operand]:
-    def call(*inputs: OperandLike) -> Operand:
-        return combine(functools.partial(ex.apply, name), *inputs)
+def _unary(name: str, doc: str | None = None) -> Unary:
+    def call(x: OperandLike, /) -> Operand:
+        return combine(functools.partial(ex.apply, name), x)
 
-    call.__name__ = call.__qualname__ = name
+    call.__name__, call.__qualname__, call.__doc__ = name, name, doc
     return call
 
 
-abs_: Unary = _function("abs")
-acos: Unary = _function("acos")
-acosh: Unary = _function("acosh")
-asin: Unary = _function("asin")
-asinh: Unary = _function("asinh")
-atan: Unary = _function("atan")
-atanh: Unary = _function("atanh")
-ceil: Unary = _function("ceil")
-cos: Unary = _function("cos")
-cosh: Unary = _function("cosh")
-erf: Unary = _function("erf")
-erfc: Unary = _function("erfc")
-erfinv: Unary = _function("erfinv")
-exp: Unary = _function("exp")
-expm1: Unary = _function("expm1")
-floor: Unary = _function("floor")
-hard_swish: Unary = _function("hardswish")
-is_nan: Unary = _function("isnan")
-log: Unary = _function("log")
-log1p: Unary = _function("log1p")
-logical_not: Unary = _function("not")
-neg: Unary = _function("neg")
-reciprocal: Unary = _function("reciprocal")
-relu: Unary = _function("relu")
-round_: Unary = _function("round")
-round_away: Unary = _function("round_away")
-rsqrt: Unary = _function("rsqrt")
-sigmoid: Unary = _function("sigmoid")
-sign: Unary = _function("sign")
-silu: Unary = _function("silu")
-sin: Unary = _function("sin")
-sinh: Unary = _function("sinh")
-softplus: Unary = _function("softplus")
-sqrt: Unary = _function("sqrt")
-square: Unary = _function("square")
-tan: Unary = _function("tan")
-tanh: Unary = _function("tanh")
+def _binary(name: str, doc: str | None = None) -> Binary:
+    def call(a: OperandLike, b: OperandLike, /) -> Operand:
+        return combine(functools.partial(ex.apply, name), a, b)
 
-add: Binary = _function("add")
-atan2: Binary = _function("atan2")
-bitwise_and: Binary = _function("bitwise_and")
-bitwise_or: Binary = _function("bitwise_or")
-bitwise_xor: Binary = _function("bitwise_xor")
-div: Binary = _function("div")
-equal: Binary = _function("equal")
-floor_div: Binary = _function("floor_div")
-fmod: Binary = _function("fmod")
-greater: Binary = _function("greater")
-greater_equal: Binary = _function("greater_equal")
-left_shift: Binary = _function("left_shift")
-less: Binary = _function("less")
-less_equal: Binary = _function("less_equal")
-logical_and: Binary = _function("and")
-logical_or: Binary = _function("or")
-logical_xor: Binary = _function("xor")
-maximum: Binary = _function("max")
-minimum: Binary = _function("min")
-mod: Binary = _function("mod")
-mul: Binary = _function("mul")
-mul_silu: Binary = _function("mul_silu")
-not_equal: Binary = _function("not_equal")
-right_shift: Binary = _function("right_shift")
-squared_difference: Binary = _function("squared_difference")
-sub: Binary = _function("sub")
+    call.__name__, call.__qualname__, call.__doc__ = name, name, doc
+    return call
+
+
+abs_ = _unary("abs")
+acos = _unary("acos")
+acosh = _unary("acosh")
+asin = _unary("asin")
+asinh = _unary("asinh")
+atan = _unary("atan")
+atanh = _unary("atanh")
+ceil = _unary("ceil")
+cos = _unary("cos")
+cosh = _unary("cosh")
+erf = _unary("erf")
+erfc = _unary("erfc", "1 - erf(x).")
+erfinv = _unary("erfinv", "The inverse of erf.")
+exp = _unary("exp")
+expm1 = _unary("expm1", "exp(x) - 1, precise near 0.")
+floor = _unary("floor")
+hard_swish = _unary("hardswish", "x * clip(x / 6 + 0.5, 0, 1).")
+is_nan = _unary("isnan")
+log = _unary("log", "The natural logarithm.")
+log1p = _unary("log1p", "log(1 + x), precise near 0.")
+logical_not = _unary("not")
+neg = _unary("neg")
+reciprocal = _unary("reciprocal")
+relu = _unary("relu", "max(x, 0).")
+round_ = _unary("round", "To the nearest whole number, and halves to the even one.")
+round_away = _unary("round_away", "To the nearest whole number, and halves away from 0.")
+rsqrt = _unary("rsqrt", "1 / sqrt(x).")
+sigmoid = _unary("sigmoid", "1 / (1 + exp(-x)).")
+sign = _unary("sign", "-1, 0 or 1.")
+silu = _unary("silu", "x * sigmoid(x).")
+sin = _unary("sin")
+sinh = _unary("sinh")
+softplus = _unary("softplus", "log(1 + exp(x)).")
+sqrt = _unary("sqrt")
+square = _unary("square")
+tan = _unary("tan")
+tanh = _unary("tanh")
+
+add = _binary("add")
+atan2 = _binary("atan2", "The angle of the point (b, a), from -pi to pi.")
+bitwise_and = _binary("bitwise_and")
+bitwise_or = _binary("bitwise_or")
+bitwise_xor = _binary("bitwise_xor")
+div = _binary("div", "a / b. Integers truncate toward 0.")
+equal = _binary("equal")
+floor_div = _binary("floor_div", "a / b, rounded down.")
+fmod = _binary("fmod", "The remainder of a / b, with the sign of a.")
+greater = _binary("greater")
+greater_equal = _binary("greater_equal")
+left_shift = _binary("left_shift", "a << b.")
+less = _binary("less")
+less_equal = _binary("less_equal")
+logical_and = _binary("and")
+logical_or = _binary("or")
+logical_xor = _binary("xor")
+maximum = _binary("max", "The larger of a and b. NaN is kept.")
+minimum = _binary("min", "The smaller of a and b. NaN is kept.")
+mod = _binary("mod", "The remainder of a / b, with the sign of b.")
+mul = _binary("mul")
+mul_silu = _binary("mul_silu", "a * silu(b).")
+not_equal = _binary("not_equal")
+right_shift = _binary("right_shift", "a >> b. A signed type keeps its sign.")
+squared_difference = _binary("squared_difference", "(a - b) ** 2.")
+sub = _binary("sub")
 
 
 def power(base: OperandLike, exponent: OperandLike) -> Operand:
@@ -189,22 +197,26 @@ def cast(x: OperandLike, dtype: DTypeLike) -> Operand:
 
 
 def where(condition: OperandLike, if_true: OperandLike, if_false: OperandLike) -> Operand:
+    """The condition is bool, and all three broadcast."""
     return combine(ex.select, as_operand(condition), *_typed((if_true, if_false)))
 
 
 def clip(
     x: OperandLike, low: OperandLike | None = None, high: OperandLike | None = None
 ) -> Operand:
+    """A bound of None is open."""
     if low is None:
         return as_operand(x) if high is None else minimum(x, high)
     return maximum(x, low) if high is None else combine(ex.clip, x, low, high)
 
 
 def relu6(x: OperandLike) -> Operand:
+    """clip(x, 0, 6)."""
     return combine(lambda e: ex.clip(e, 0, 6), x)
 
 
 def leaky_relu(x: OperandLike, alpha: float = 0.01) -> Operand:
+    """alpha * x where x is negative, and x elsewhere."""
     return _in_float32("leaky_relu", lambda e: _rectified(e, alpha), x)
 
 
@@ -216,15 +228,18 @@ def prelu(x: OperandLike, slope: OperandLike) -> Operand:
 
 
 def hard_sigmoid(x: OperandLike, alpha: float = 0.2, beta: float = 0.5) -> Operand:
+    """clip(alpha * x + beta, 0, 1)."""
     return _in_float32("hard_sigmoid", lambda e: ex.clip(e * alpha + beta, 0, 1), x)
 
 
 def gelu(x: OperandLike, approximate: str = "none") -> Operand:
+    """By erf, or with `approximate="tanh"` by tanh."""
     require_choice("approximation", approximate, ("none", "tanh"))
-    return _function("gelu" if approximate == "none" else "gelu_tanh")(x)
+    return _unary("gelu" if approximate == "none" else "gelu_tanh")(x)
 
 
 def swish(x: OperandLike, alpha: float = 1.0) -> Operand:
+    """x * sigmoid(alpha * x)."""
     if alpha == 1:
         return silu(x)
     return _in_float32("swish", lambda e: e * ex.apply("sigmoid", e * alpha), x)

@@ -38,6 +38,7 @@ def gather(x: OperandLike, indices: OperandLike, axis: int = 0) -> Operand:
 
 
 def embedding(table: OperandLike, indices: OperandLike) -> Operand:
+    """The rows of a table that `indices` names."""
     table = as_operand(table)
     require_rank("an embedding table", table, 2, 2)
     return gather(table, indices)
@@ -51,6 +52,7 @@ def GATHER_ELEMENTS(
 
 
 def gather_elements(x: OperandLike, indices: OperandLike, axis: int = 0) -> Operand:
+    """As `numpy.take_along_axis`. The result has the shape of `indices`."""
     x, indices = as_operand(x), as_operand(indices)
     axis = one_axis(axis, x.ndim)
     _check_indices("gather_elements", indices, x.shape[axis])
@@ -114,12 +116,14 @@ def ARG_REDUCE(context: Context, out: Tensor, x: Tensor, *, axis: int, **which: 
 def arg_max(
     x: OperandLike, axis: int = 0, *, keepdims: bool = True, select_last_index: bool = False
 ) -> Operand:
+    """The int64 index of the largest. Of equal ones the first, unless `select_last_index`."""
     return _arg_reduce(as_operand(x), axis, keepdims, largest=True, last=bool(select_last_index))
 
 
 def arg_min(
     x: OperandLike, axis: int = 0, *, keepdims: bool = True, select_last_index: bool = False
 ) -> Operand:
+    """The int64 index of the smallest. Of equal ones the first, unless `select_last_index`."""
     return _arg_reduce(as_operand(x), axis, keepdims, largest=False, last=bool(select_last_index))
 
 

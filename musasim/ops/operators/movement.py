@@ -99,6 +99,7 @@ def flatten(x: OperandLike, axis: int = 1) -> Operand:
 
 
 def squeeze(x: OperandLike, axes: int | Iterable[int] | None = None) -> Operand:
+    """Drop these axes of extent 1, by default all such."""
     x = as_operand(x)
     ones = [axis for axis, extent in enumerate(x.shape) if extent == 1]
     dropped = some_axes(ones if axes is None else axes, x.ndim)
@@ -168,6 +169,7 @@ def expand(x: OperandLike, shape: Iterable[int]) -> Operand:
 
 
 def tile(x: OperandLike, repeats: Iterable[int]) -> Operand:
+    """`repeats` has a count for each axis."""
     x, repeats = as_operand(x), whole_numbers(repeats)
     if len(repeats) != x.ndim or min(repeats, default=0) < 0:
         raise UsageError(f"{list(repeats)} is not a count for each axis of {list(x.shape)}")
@@ -247,7 +249,10 @@ def pad(
     value: float = 0,
     axes: Iterable[int] | None = None,
 ) -> Operand:
-    """`pads` lists all starts, then all ends. A negative one crops."""
+    """`pads` lists all starts, then all ends. A negative one crops.
+
+    `mode` is "constant", "reflect", "edge" or "wrap".
+    """
     x, pads = as_operand(x), whole_numbers(pads)
     require_choice("padding mode", mode, ("constant", "reflect", "edge", "wrap"))
     axes = some_axes(axes, x.ndim)

@@ -88,6 +88,10 @@ def quantized_matmul(
     y_scale: OperandLike,
     y_zero_point: OperandLike,
 ) -> Operand:
+    """The product of the real values of bytes `a` and `b`, quantised as `y`.
+
+    A scale or zero point is one number, or else by column of `b` and by row of the others.
+    """
     sums = matmul(a, b, a_zero_point, b_zero_point)
     return _requantize(sums, by_row(a_scale), b_scale, by_row(y_scale), by_row(y_zero_point))
 

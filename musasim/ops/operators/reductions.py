@@ -38,11 +38,10 @@ class Reduction(Protocol):
     ) -> Operand: ...
 
 
-def _reduction(kind: str) -> Reduction:
+def _reduction(kind: str, result: str) -> Reduction:
     def reduce(
         x: OperandLike, axes: int | Iterable[int] | None = None, *, keepdims: bool = False
     ) -> Operand:
-        """Over these axes, by default all."""
         x = as_operand(x)
         if kind not in ("max", "min"):
             require_numbers(reduce.__name__, x)
@@ -51,17 +50,18 @@ def _reduction(kind: str) -> Reduction:
         return reduced if keepdims else squeeze(reduced, found)
 
     reduce.__name__ = reduce.__qualname__ = f"reduce_{kind}"
+    reduce.__doc__ = f"The {result} over these axes, by default all. `keepdims` leaves them as 1."
     return reduce
 
 
-reduce_l1 = _reduction("l1")
-reduce_l2 = _reduction("l2")
-reduce_max = _reduction("max")
-reduce_mean = _reduction("mean")
-reduce_min = _reduction("min")
-reduce_prod = _reduction("prod")
-reduce_sum = _reduction("sum")
-reduce_sum_square = _reduction("sum_square")
+reduce_l1 = _reduction("l1", "sum of magnitudes")
+reduce_l2 = _reduction("l2", "root of the sum of squares")
+reduce_max = _reduction("max", "largest")
+reduce_mean = _reduction("mean", "mean")
+reduce_min = _reduction("min", "smallest")
+reduce_prod = _reduction("prod", "product")
+reduce_sum = _reduction("sum", "sum")
+reduce_sum_square = _reduction("sum_square", "sum of squares")
 
 
 def _same(x: Operand, **attributes: Any) -> Spec:
@@ -76,6 +76,7 @@ def CUMSUM(context: Context, out: Tensor, x: Tensor, *, axis: int, **how: bool) 
 def cumsum(
     x: OperandLike, axis: int = 0, *, exclusive: bool = False, reverse: bool = False
 ) -> Operand:
+    """Running sums. `exclusive` leaves each element out of its own; `reverse` starts at the end."""
     x = as_operand(x)
     require_numbers("cumsum", x)
     axis = one_axis(axis, x.ndim)

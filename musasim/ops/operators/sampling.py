@@ -59,7 +59,10 @@ def resize(
     antialias: bool = False,
     extrapolation_value: float = 0.0,
 ) -> Operand:
-    """ONNX's Resize, by `scales` or to `sizes`: one for each of `axes`, by default all."""
+    """ONNX's Resize, by `scales` or to `sizes`: one for each of `axes`, by default all.
+
+    `mode` is "nearest", "linear" or "cubic". The other options take ONNX's values.
+    """
     x = as_operand(x)
     require_choice("mode", mode, MODES)
     require_choice("nearest_mode", nearest_mode, ROUNDINGS)
@@ -136,7 +139,10 @@ def grid_sample(
     *,
     align_corners: bool = False,
 ) -> Operand:
-    """x is [N, C, ...]; the grid is [N, ..., axes], from -1 to 1, with the last axis first."""
+    """x is [N, C, ...]; the grid is [N, ..., axes], from -1 to 1, with the last axis first.
+
+    `mode` is as in `resize`. `padding_mode` is "zeros", "border" or "reflection".
+    """
     x, grid = as_operand(x), as_operand(grid)
     require_choice("mode", mode, MODES)
     require_choice("padding mode", padding_mode, ("zeros", "border", "reflection"))

@@ -156,6 +156,7 @@ def max_pool_with_indices(
 def average_pool(
     x: OperandLike, kernel_shape: PerAxis, *, count_include_pad: bool = False, **window: Any
 ) -> Operand:
+    """With `max_pool`'s window. Padding counts as zeros only with `count_include_pad`."""
     x = as_operand(x)
     require_float("average_pool", x)
     placed = _pool_window(x, kernel_shape, window)
@@ -163,11 +164,13 @@ def average_pool(
 
 
 def global_max_pool(x: OperandLike) -> Operand:
+    """Over all axes of [N, C, ...] after C, which stay with extent 1."""
     x = as_operand(x)
     return reduce_max(x, range(2, x.ndim), keepdims=True)
 
 
 def global_average_pool(x: OperandLike) -> Operand:
+    """Over all axes of [N, C, ...] after C, which stay with extent 1."""
     x = as_operand(x)
     return reduce_mean(x, range(2, x.ndim), keepdims=True)
 
