@@ -8,8 +8,9 @@ such steps, which is either every message at the slower stage's pace, or one lan
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import NamedTuple
 
 from musasim.hardware.links import Demands, add
@@ -50,21 +51,25 @@ def mean_cost(
     topology: Topology,
     message: Message,
     connections: tuple[int, ...],
-    addresses: Iterable[tuple[int, int]],
+    addresses: Sequence[tuple[int, int]],
 ) -> MessageCost:
-    """The cost of the average message, over each (local, remote) address that a stream uses."""
+    """The cost of the average message, over a stream's (local, remote) addresses, lane by lane."""
     line = max(topology.profile.gpu.line, topology.profile.host.line)
-    kinds = Counter((local % line, remote % line) for local, remote in addresses)
+    kinds = [(local % line, remote % line) for local, remote in addresses]
+    costs = {kind: message_cost(topology, message, connections, *kind) for kind in set(kinds)}
     demands: Demands = {}
     paces: dict[str, float] = {}
-    for offsets, count in kinds.items():
-        share = count / kinds.total()
-        cost = message_cost(topology, message, connections, *offsets)
+    for kind, count in Counter(kinds).items():
+        share, cost = count / len(kinds), costs[kind]
         paces[cost.limit] = paces.get(cost.limit, 0.0) + share * cost.pace
         for link, amount in cost.demands.items():
             add(demands, link, share * amount)
     limit = max(paces, key=paces.__getitem__)
-    return cost._replace(demands=demands, pace=sum(paces.values()), limit=limit)
+    slots = len(kinds) // len(connections)
+    lanes = {tuple(kinds[start : start + slots]) for start in range(0, len(kinds), slots)}
+    slowest = max(fmean(costs[kind].pace for kind in lane) for lane in lanes)
+    pace = sum(paces.values())
+    return cost._replace(demands=demands, pace=pace, limit=limit, slowest_pace=slowest)
 
 
 def post_time(topology: Topology, post_list: int = 1) -> float:
@@ -82,15 +87,13 @@ def stream_time(
     count, total = window.iterations, window.lanes * window.iterations
     candidates = {"CPU posting" if post > cost.pace else cost.limit: total * step}
 
-    most_reads = window.lanes * window.max_reads
-    read_stall = 0.0
-    if message.op in FETCHES and window.depth > window.max_reads:
-        read_stall = max(0.0, cost.outbound + cost.inbound + cost.pace - most_reads * step)
+    allowance = window.lanes * window.max_reads
+    read_interval = cost.read_interval(allowance) if message.op in FETCHES else 0.0
 
-    def burst(messages: int) -> float:
-        return messages * step + (messages - 1) // most_reads * read_stall
+    def burst(messages: float, step: float) -> float:
+        return max(messages * step, step + (messages - allowance) * read_interval)
 
-    candidates["outstanding reads (latency)"] = burst(total)
+    candidates["outstanding reads (latency)"] = burst(total, step)
     if count > window.depth:
         # Only a signalled completion reopens the window, and only by whole lists.
         signal = max(window.signal_every, window.post_list)
@@ -99,9 +102,13 @@ def stream_time(
         # After a stall, this many messages go before the one whose completion ends the next.
         critical = signal - window.depth % signal
         last = count - window.depth - (stalls - 1) * refill
-        one_lane = burst(signal) + stalls * fixed + (stalls - 1) * burst(critical) + burst(last)
+        # Bursts count as even, as the shallowest window with as many stalls would make them.
+        # Uneven ones cost more, and would let a deeper window be slower.
+        bursts = stalls + 1
+        mean_burst = (signal + (stalls - 1) * critical + last) / bursts
+        one_lane = stalls * fixed + bursts * burst(mean_burst, max(step, cost.slowest_pace))
         # The last lane starts behind the others' first bursts.
-        head_start = (window.lanes - 1) * count / (stalls + 1) * step
+        head_start = (window.lanes - 1) * count / bursts * step
         candidates["window (latency)"] = head_start + one_lane
 
     limit = max(candidates, key=candidates.__getitem__)

@@ -55,10 +55,16 @@ class MessageCost(NamedTuple):
     """From the end of its turn at that pace until it takes effect at the target."""
     inbound: float
     """From then until its completion can be polled."""
+    slowest_pace: float = 0.0
+    """Where lanes differ in alignment, the pace of the one that is worst off."""
 
     @property
     def round_trip(self) -> float:
         return self.doorbell + self.outbound + self.inbound
+
+    def read_interval(self, allowance: int) -> float:
+        """Little's law: the seconds between reads, once `allowance` of them are in flight."""
+        return (self.pace + self.outbound + self.inbound) / allowance
 
 
 class Load(NamedTuple):

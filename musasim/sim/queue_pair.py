@@ -305,7 +305,6 @@ class SimQueuePair(QueuePair):
         self._retire(request)
         if request.op in FETCHES:
             self._reads -= 1
-            request.traffic.read_ended(request)
         if request.signaled or request.status:
             self._report(request, request.status)
         if request.status:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from typing import TYPE_CHECKING
 
 from musasim.hardware.rdma import Message, MessageCost, message_cost
+from musasim.sim.engine import Timer
 from musasim.sim.network import Flow
 from musasim.sim.request import Request
 from musasim.sim.sharing import Claim
@@ -35,8 +37,9 @@ class Traffic:
         self._lanes: dict[SimQueuePair, int] = {}
         self._prices: dict[tuple[int, int], tuple[Claim, MessageCost]] = {}
         self._admitted = 0
-        self._reads: set[Request] = set()
         self._held_reads: deque[Request] = deque()
+        self._reads_in_flight = self._reads_counted_at = 0.0
+        self._read_timer: Timer | None = None
         self.outstanding = 0
 
     def admit(self, qp: SimQueuePair) -> None:
@@ -57,28 +60,38 @@ class Traffic:
 
     def enqueue_read(self, request: Request) -> None:
         self._held_reads.append(request)
-        self._release_reads()
-
-    def read_ended(self, request: Request) -> None:
-        self._reads.discard(request)
-        self._release_reads()
+        if self._read_timer is None:
+            self._release_reads()
 
     def withdraw(self, qp: SimQueuePair) -> None:
         """Drop the requests of a queue pair that has stopped."""
         self._held_reads = deque(request for request in self._held_reads if request.qp is not qp)
-        self._reads = {request for request in self._reads if request.qp is not qp}
         serving = bool(self._queue) and self._queue[0].qp is qp
         self._queue = deque(request for request in self._queue if request.qp is not qp)
         if serving:
             self._network.stop(self._flow)
             if self._queue:
                 self._start(self._queue[0])
-        self._release_reads()
 
     def _release_reads(self) -> None:
-        held = self._held_reads
-        while held and len(self._reads) < held[0].qp.max_reads * len(self._lanes):
-            self._reads.add(held[0])
+        """Reads leave the allowance at an even rate, so that a longer batch is never slower."""
+        held, engine = self._held_reads, self._world.engine
+        due, self._read_timer = self._read_timer is not None, None
+        while held:
+            offsets, allowance = held[0].offsets, held[0].qp.max_reads * len(self._lanes)
+            interval = (self._prices.get(offsets) or self._price(offsets))[1].read_interval(
+                allowance
+            )
+            drained = (engine.now - self._reads_counted_at) / interval if interval else math.inf
+            in_flight = self._reads_in_flight = max(self._reads_in_flight - drained, 0.0)
+            self._reads_counted_at = engine.now
+            if not due and (excess := in_flight + 1 - allowance) > 0:
+                self._read_timer = engine.call_at(
+                    engine.now + excess * interval, self._release_reads
+                )
+                return
+            due = False
+            self._reads_in_flight += 1
             self.enqueue(held.popleft())
 
     def _start(self, request: Request) -> None:

@@ -71,11 +71,14 @@ def test_more_queue_pairs_never_slow_an_aligned_stream(traffic, more):
 @given(traffics(most_qps=8), st.integers(1, 300))
 def test_a_deeper_window_never_slows_an_aligned_stream(traffic, more):
     depth = traffic.depth + more
-    # perftest cuts its moderation of 100 to the depth. For reads that alone can cost: a batch of
-    # 17 needs two round trips where 16 may be in flight.
-    follows = traffic.signal_every > 1 and traffic.op is not Op.READ
-    every = min(100, depth) if follows else traffic.signal_every
+    # perftest cuts its moderation of 100 to the depth.
+    every = min(100, depth) if traffic.signal_every > 1 else 1
     assert gbps(replace(traffic, depth=depth, signal_every=every)) >= gbps(traffic) * (1 - 1e-9)
+
+
+def test_a_batch_of_reads_beyond_the_allowance_is_no_slower():
+    rates = [gbps(Traffic(Op.READ, 1024, 1, depth, depth)) for depth in (16, 17, 33, 64, 99, 100)]
+    assert rates == sorted(rates)
 
 
 @pytest.mark.parametrize("qps", [1, 4, 16])
@@ -121,6 +124,27 @@ def test_a_pattern_agrees_with_the_loop_of_single_requests(op, size, qps, window
 def test_they_agree_on_sixteen_queue_pairs(op, size):
     traffic = Traffic(op, size, 16, 128, 100, iterations=400)
     assert timed(traffic)[0] == pytest.approx(timed(traffic, send_one_by_one)[0], rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "traffic",
+    [
+        Traffic(Op.READ, 1024, 1, 17, 17),
+        Traffic(Op.READ, 2, 1, 104, 100, iterations=899),
+        Traffic(Op.SEND, 11978, 2, 5, 5),
+    ],
+    ids=["one read too many", "uneven batches of reads", "one misaligned lane"],
+)
+def test_they_agree_where_the_window_limits(traffic):
+    assert timed(traffic)[0] == pytest.approx(timed(traffic, send_one_by_one)[0], rel=0.02)
+
+
+def test_where_depth_slows_the_loop_the_pattern_keeps_its_pace():
+    """The documented limit: no pattern can both follow this loop and never lose by depth."""
+    shallow, deep = (Traffic(Op.WRITE, 64, 16, depth, depth, 400, gpu=False) for depth in (7, 9))
+    loop = timed(shallow, send_one_by_one)[0]
+    assert timed(deep, send_one_by_one)[0] > 1.1 * loop
+    assert timed(deep)[0] == pytest.approx(loop, rel=0.02)
 
 
 def test_a_ping_pong_agrees_with_the_loop_of_single_requests():
