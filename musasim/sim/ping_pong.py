@@ -23,6 +23,9 @@ from musasim.sim.sink import Sink
 if TYPE_CHECKING:
     from musasim.sim.rank import SimRank
 
+_COARSEST_CLOCK = 1e-5
+"""As a share of a round trip. After days the clock's rounding would spoil a fresh sample."""
+
 
 class PingPong:
     def __init__(self, rank: SimRank, pattern: PingPongPattern) -> None:
@@ -116,6 +119,8 @@ class PingPong:
         period = max(self._gaps[-1], math.ulp(now))
         # A seed's latencies need sampling, and other ranks may start to compete at any time.
         growth = 1 / 64 if world.jitter else 1 / 8 if len(world.ranks) > 2 else 8
+        if not world.jitter and math.ulp(now) > period * _COARSEST_CLOCK:
+            growth = math.inf
         # A round trip in which a fault began or ended is no model for the next ones.
         horizon = min(world.faults.next_change(now - period), self._end) - now
         left = min(end._lane.left() for end in ends) - 1

@@ -53,6 +53,10 @@ class Sink:
         self.first = min(self.first, time)
         self._task.wake()
 
+    def stop_expecting(self, so_far: Callable[[], float]) -> None:
+        self.arriving.pop(so_far, None)
+        self._task.wake()
+
     def take(self, qp: SimQueuePair, count: int, visible: float, clock: Clock) -> None:
         """Count messages, the last of whose completions can be polled at the time `visible`."""
         if not qp.receive_cq.has_room():

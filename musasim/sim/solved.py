@@ -104,7 +104,7 @@ class SolvedStream:
         self._landings = []
         visible = self._world.engine.now + self._completion_latency()
         for sink in self._sinks:
-            sink.arriving.pop(self.so_far, None)
+            sink.stop_expecting(self.so_far)
         for landing in landings:
             share = math.inf if done == self._total else done / len(landings)
             landing.apply(int(min(share, landing.left)), visible)

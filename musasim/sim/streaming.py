@@ -79,7 +79,6 @@ class _Run:
     def _run_until(self, time: float, *, first_message: bool = False) -> bool:
         """Returns whether the pattern ended first."""
         task, sender, sink = self._task, self._sender, self._sink
-        timeout = math.inf if self._pattern.timeout is None else self._pattern.timeout
         while True:
             if sender and self._sent_at is None and sender.advance():
                 self._finish_sending(sender)
@@ -92,11 +91,10 @@ class _Run:
                 return True
             if task.engine.now >= time:
                 return False
-            if timeout < math.inf:
-                self._require_progress(timeout)
+            deadline = self._next_deadline()
             if not (sender and self._sent_at is None and sender.wants_attention()):
                 what = f"its {self._pattern.op.name} stream, after {self._count()} messages"
-                task.listen(what, min(time, self._progress[1] + timeout))
+                task.listen(what, min(time, deadline))
 
     def _finish_sending(self, sender: Sender) -> None:
         self._sent_at = self._task.time
@@ -116,15 +114,22 @@ class _Run:
             self._sink.received() if self._sink else 0
         )
 
-    def _require_progress(self, timeout: float) -> None:
+    def _next_deadline(self) -> float:
+        timeout = self._pattern.timeout
+        if timeout is None:
+            return math.inf
         count, now = self._count(), self._task.time
+        deadline = self._progress[1] + timeout
         if count != self._progress[0]:
             self._progress = count, now
-        elif now >= self._progress[1] + timeout:
+            # Only a solved stream moves without waking us, and whatever stops it does wake us.
+            return math.inf if now == deadline else now + timeout
+        if now >= deadline:
             raise DeadlineError(
                 f"{self._task.name}'s {self._pattern.op.name} stream made no progress for "
                 f"{timeout:g} s, after {count} messages; is the peer running its end?"
             )
+        return deadline
 
     def _totals(self) -> StreamResult:
         result, now = StreamResult(), self._task.time

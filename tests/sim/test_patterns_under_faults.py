@@ -7,7 +7,7 @@ import pytest
 
 import musasim
 from musasim import Fault, Lane, Op, PingPongPattern, QpConfig, StreamPattern, Transport
-from tests.sim.traffic import Traffic, open_lanes, timed
+from tests.sim.traffic import Traffic, open_lanes, pattern_of, timed
 
 ACK_TIMEOUT = 4.096e-6 * 2**14
 
@@ -72,6 +72,25 @@ def test_a_receivers_queue_overflows_in_mid_stream():
     traffic = Traffic(op=Op.SEND, qps=2, iterations=20000)
     with pytest.raises(musasim.NicError, match="overflowed"):
         timed(traffic, faults=[Fault("cq_full", at=2e-3, host=1)])
+
+
+@pytest.mark.parametrize("waiting", [0, 1], ids=["sender", "receiver"])
+def test_a_long_stream_that_stalls_times_out_on_time(waiting):
+    def program(rank):
+        with ExitStack() as stack:
+            lanes = open_lanes(stack, rank, 1 - rank.index, Traffic())
+            ends = {"sends": rank.index == 0, "receives": rank.index == 1}
+            timeout = 2.0 if rank.index == waiting else None
+            pattern = pattern_of(
+                Traffic(Op.SEND, iterations=10**12), lanes, timeout=timeout, **ends
+            )
+            with pytest.raises(musasim.DeadlineError):
+                lanes[0].qp.nic.stream(pattern)
+            raise SystemExit(rank.now())
+
+    with pytest.raises(SystemExit) as caught:
+        musasim.run(program, 2, sim="s5000", faults=[Fault("receiver_not_ready", at=1000)])
+    assert caught.value.code == pytest.approx(1002)
 
 
 def test_an_unreliable_stream_into_a_dead_link_is_no_faster_than_the_port():

@@ -7,11 +7,13 @@ rows = simulate("ib_read_lat", ["-a", "--use_musa=0"], sim="s5000")
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Unpack
+from typing import Unpack, cast
 
 from musasim import launch
+from musasim.hardware.profile import Profile
 from musasim.interface.channel import Channel
 from musasim.interface.errors import MusasimError, UsageError
 from musasim.interface.rank import Rank
@@ -68,12 +70,17 @@ def simulated_options(options: launch.Options) -> launch.Options | None:
 
 
 def play_both_ends(settings: Settings, observer: Observer, options: launch.Options) -> list[Row]:
-    """The observer follows the client."""
+    """The observer follows the client. The options are those of `simulated_options`."""
+    faults = (*cast(Profile, options["sim"]).faults, *options.get("faults", ()))
+    mortal = any(fault.kind == "rank_dead" for fault in faults)
 
     def end(rank: Rank) -> list[Row]:
         server_host = rank.all_gather(rank.host)[SERVER]
         is_client = rank.index == CLIENT
         own = replace(settings, server=server_host if is_client else None, source_ip=None)
+        if own.one_sided and not own.drives and not mortal:
+            # The other end's deadlines suffice, and watching it costs a look every few seconds.
+            own = replace(own, timeout=math.inf)
         session = Session(rank, own, observer if is_client else Observer())
         return session.run(rank.channel(SERVER if is_client else CLIENT))
 

@@ -1,5 +1,6 @@
 """Whole tests, on the simulator."""
 
+import itertools
 import json
 import os
 import signal
@@ -16,6 +17,7 @@ from musasim.perf.perftest.api import parse, run_end, simulate
 from musasim.perf.perftest.errors import PerftestError
 from musasim.perf.perftest.observer import Observer
 from musasim.perf.perftest.session import Session
+from musasim.sim.engine import Engine
 
 pytestmark = pytest.mark.filterwarnings("error::musasim.LeakWarning")
 
@@ -108,6 +110,21 @@ def test_a_duration_and_a_count_agree():
 def test_a_run_far_longer_than_any_deadline_ends_well(tool):
     (row,) = rows(f"{tool} -n 4000000000")
     assert row.iterations == 4 * 10**9 and row.seconds > 100
+
+
+@pytest.mark.parametrize("line", [*PERFTEST_TOOLS, "ib_send_bw -b", "ib_read_bw -R"])
+def test_the_longest_duration_costs_few_events_and_keeps_the_rate(monkeypatch, line):
+    (brief,) = rows(f"{line} -D 4")
+    events, step = itertools.count(), Engine.step
+
+    def counted_step(engine):
+        assert next(events) < 2000
+        step(engine)
+
+    monkeypatch.setattr(Engine, "step", counted_step)
+    (row,) = rows(f"{line} -D {2**31 - 1}")
+    rate = brief.iterations / brief.seconds
+    assert row.iterations / row.seconds == pytest.approx(rate, rel=1e-3)
 
 
 @pytest.mark.parametrize("tool", PERFTEST_TOOLS)
