@@ -29,6 +29,9 @@ _TITLES = re.compile(r"\b(?:size[ ,;]+count|bytes[ ,;]+N)[ ,;].{0,60}time[ ,;]+a
 _LIBRARY_MESSAGE = re.compile(r"[^\s:]{0,80}:\d+:\d+ \[\d+\] (?:\S+ )?[NRM]CCL (?:INFO|WARN).*")
 _VERSION = re.compile(r"\b([NRM]CCL) version ?:? (\d[\d.]{0,12}\d)")
 _TYPE = re.compile("|".join(sorted(ELEMENT_BYTES, key=len, reverse=True)))
+_REDUCTIONS = ("sum", "prod", "min", "max", "avg", "mulsum", "none")
+_ROOT = re.compile(r"-1|\d{1,6}")
+_DECIMAL = re.compile(r"\d+[.,]\d+")
 _DISAGREEMENT = 0.03
 
 
@@ -150,10 +153,10 @@ class CollectiveLog:
         if not stream.has_titles and not (cells[0].isdigit() and cells[1].isdigit()):
             return False
         self._give_up(stream)
-        if len(cells) > 5:
+        if stream.has_titles and (head := _interrupted_head(cells)):
+            stream.unfinished = (line, head)
+        elif len(cells) > 5:
             self._add(stream, line, cells)
-        elif stream.has_titles:
-            stream.unfinished = (line, cells)
         return True
 
     def _take_other(self, line: int, text: str, words: list[str]) -> bool:
@@ -189,12 +192,23 @@ class CollectiveLog:
             self.refuse(line, str(error))
 
 
+def _interrupted_head(cells: list[str]) -> list[str] | None:
+    """The cells that are printed before a size is run, if no figure follows them."""
+    if len(cells) <= 5:
+        return cells
+    if any(map(_DECIMAL.fullmatch, cells[3:9])):
+        return None
+    reduction = [cell for cell in cells[3:4] if cell in _REDUCTIONS]
+    root = _ROOT.match(cells[3 + len(reduction)])
+    return cells[:3] + reduction + ([root[0]] if root else [])
+
+
 def _result(stream: _Stream, line: int, cells: list[str], algorithm: str | None) -> Result:
     size, count, dtype, *rest = cells
     reduction = rest.pop(0) if rest[0].isalpha() and rest[0].lower() not in ("nan", "inf") else None
     # Titles do not settle it: the root may be blank, or lost to a message from the library.
     fourth_is_bandwidth = len(rest) > 3 and re.fullmatch(r"\d+[.,]\d\d", rest[3])
-    may_be_root = re.fullmatch(r"-1|\d{1,6}", rest[0]) if rest else None
+    may_be_root = _ROOT.fullmatch(rest[0]) if rest else None
     has_root = may_be_root and (rest[0] in ("-1", "0") or fourth_is_bandwidth)
     root = int(rest.pop(0)) if has_root else None
     if len(rest) < 4:
@@ -228,7 +242,9 @@ def _result(stream: _Stream, line: int, cells: list[str], algorithm: str | None)
             result.time_us
         )
         expected = result.bytes / result.time_us / 1e3
-        if abs(result.algbw - expected) > 0.01 + slack * abs(expected):
+        # Until mid-2020 all_gather and reduce_scatter left a rank's own piece out of algbw.
+        shares = (1, 1 - 1 / result.pieces) if result.pieces > 1 else (1,)
+        if all(abs(result.algbw - expected * s) > 0.01 + slack * abs(expected) for s in shares):
             raise ValueError(
                 f"{rest[1]} GB/s is impossible for {size} bytes in a time of {rest[0]}"
             )

@@ -22,6 +22,8 @@ _TIME_STAMP = re.compile(
     r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?(?!:?\d)"
     r"|^\[ *\d+\.\d+\]|^\d{10}\.\d+"
 )
+# mpirun tags each piece that a rank flushes, so a line that was printed in parts has several.
+_REPEATED_TAG = re.compile(r"(?:\[[\w.:,@-]{1,80}\]){1,2}<std(?:out|err)>:")
 _GLUED_TO_PREFIX = re.compile(r"(?<=[:\]>)])(?=\d+ )")
 _NUMBER = re.compile(r"[-+]?(?:\d[\d.,]*(?:e[-+]?\d+)?(?<!,)|nan|inf)", re.IGNORECASE)
 _COLLECTOR_KEYS = ("log", "message", "msg", "textPayload", "MESSAGE", "line")
@@ -55,6 +57,8 @@ def cleaned(raw: str) -> str:
     text = _SPACE_LIKE.sub(" ", _MARKDOWN_ESCAPE.sub("", text)).strip()
     if ":" in text or text.startswith(("[", "1")):
         text = _TIME_STAMP.sub(" ", text)
+    first_tag, mark, rest = text.partition("<stdout>:")
+    text = first_tag + mark + _REPEATED_TAG.sub(" ", rest)
     return " ".join(text.split()).removesuffix(",").removesuffix("'").strip()
 
 

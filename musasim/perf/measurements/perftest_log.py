@@ -120,6 +120,9 @@ class PerftestLog:
     def _note_preamble(self, text: str, preamble: re.Match[str]) -> None:
         prefix = text[: preamble.start()]
         run = self._announced.own(prefix)
+        titled = self._runs.own(prefix)
+        if titled and "device" in titled.settings and not titled.columns and "Wait" not in text:
+            run = titled  # Under -R, the buffer is allocated after the header is printed.
         if run is None:
             before = self._announced.latest
             run = self._announced.start(prefix, replace(before, settings=dict(before.settings)))

@@ -77,8 +77,9 @@ class Run:
             settings["connection"] = value
         elif name == "dual port":
             settings["dual_port"] = value == "ON"
-        elif name == "transport type" and value == "IW":
-            settings["transport"] = "iwarp"
+        elif name == "transport type" and value in ("IW", "Unknown"):
+            # EFA is neither InfiniBand nor RoCE, although its link type says IB.
+            settings["transport"] = "iwarp" if value == "IW" else None
         elif name == "link type":
             settings.setdefault("transport", {"IB": "ib", "Ethernet": "roce"}.get(value))
         elif name in ("cuda device", "musa device") or (name.endswith(" memory") and value == "ON"):

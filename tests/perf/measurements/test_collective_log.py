@@ -37,6 +37,7 @@ def test_a_row_knows_its_job():
             None,
         ),
         ("8000000 250000 float 100.0 80.00 70.00 0e+00 100.0 80.00 70.00 0e+00", "all_gather", 8),
+        ("8000000 250000 float 100.0 70.00 70.00 0e+00 100.0 70.00 70.00 0e+00", "all_gather", 8),
     ],
 )
 def test_one_line_shows_what_it_can(line, operation, ranks):
@@ -56,12 +57,22 @@ def test_runs_in_one_file_keep_their_names():
     assert [row.operation for row in parse(text).rows] == ["reduce"] * 3 + ["scatter"] * 3
 
 
-def test_a_library_message_inside_a_row():
-    broken = LOG.replace(
-        "-1     30.5", "-1node-a:100:100 [0] NCCL INFO Launch mode Parallel\n 30.5"
-    )
+@pytest.mark.parametrize(
+    "message",
+    ["node-a:100:100 [0] NCCL INFO Launch mode Parallel", "[plugin.cc:41] queue 3 is now ready"],
+)
+def test_a_message_inside_a_row(message):
+    broken = LOG.replace("-1     30.5", f"-1{message}\n 30.5")
     assert broken != LOG
     assert content(parse(broken)) == content(parse(LOG))
+
+
+@pytest.mark.parametrize("tag", ["[1,0]<stdout>:", "[7,0][node-a:100]<stdout>:"])
+def test_mpirun_tags_each_part_of_a_row(tag):
+    in_parts = re.sub(r"(-1|\.\d\d +0)(?= +\d)", rf"\1{tag}", LOG)
+    assert in_parts.count(tag) == 2 * len(TIMES)
+    tagged = "".join(tag + line for line in in_parts.splitlines(keepends=True))
+    assert content(parse(tagged)) == content(parse(LOG))
 
 
 def test_the_first_releases_gave_milliseconds():

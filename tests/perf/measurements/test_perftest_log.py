@@ -63,6 +63,17 @@ def test_a_row_knows_its_run_and_place():
     assert row.place == f"input:{line_of(BW, '180.25')}"
 
 
+def test_a_gpu_may_be_named_below_the_header():
+    preamble, rule, rest = BW.partition("-" * 87 + "\n")
+    late = rule + rest.replace(" local address", preamble + " local address")
+    assert {row.memory for row in parse(late).rows} == {"MTT S5000"}
+
+
+def test_efa_is_not_taken_for_infiniband():
+    efa = BW.replace("type : IB", "type : Unknown").replace("type       : Ethernet", "type : IB")
+    assert {row.transport for row in parse(efa).rows} == {None}
+
+
 def test_a_peak_of_zero_was_not_measured():
     assert [row.peak_gbps for row in parse(BW).rows if row.metric == "bw_avg"] == [2.1, None, 181]
 
