@@ -46,12 +46,45 @@ def test_a_far_gpu_is_flagged_against_a_near_one_labelled_or_not():
         ([row(value=80, qps=8, memory="A30")], "far socket"),
         ([row(value=0.01, bytes=8)], "CPU"),
         ([row("ib_send_lat", value=40, bytes=2)], "switches"),
+        ([row("ib_send_lat", value=40, bytes=2), row(value=231)], "switches"),
+        ([row(value=0.01, bytes=8), row(value=231)], "CPU"),
+        ([row(value=0.9, device="rxe0")], "in software"),
     ],
 )
 def test_likely_causes(rows, cause):
     finding = check([replace(each, link_gbps=400) for each in rows], None)[0]
     assert finding.verdict == "short"
     assert cause in finding.causes[0]
+
+
+@pytest.mark.parametrize(
+    ("figure", "cause"),
+    [
+        (row(value=52.5, transport="roce"), "Gen3 x8"),
+        (row(value=27.3, transport="ib"), "Gen2 x8"),
+        (row(value=7.9, transport="ib"), "link at 8 Gb/s"),
+        (row(value=31.6, transport="ib", link_gbps=40), "QDR"),
+    ],
+)
+def test_each_transport_has_its_own_link_rates(figure, cause):
+    [finding] = check([figure], None)
+    assert cause in finding.causes[0]
+
+
+def test_the_latency_of_efa_is_no_fault():
+    rows = [row("ib_send_lat", 16, bytes=2, connection=kind) for kind in ("SRD", "RC")]
+    assert [check([each], None)[0].verdict for each in rows] == ["plausible", "short"]
+
+
+def test_a_cold_start_is_excused_only_if_the_sweep_recovers():
+    def first_verdict(second_rate):
+        rates = {2: 0.5, 4: second_rate}
+        sweep = [
+            row(value=v, bytes=size, metric="msg_rate", unit="Mpps") for size, v in rates.items()
+        ]
+        return check(sweep, None)[0].verdict
+
+    assert (first_verdict(5), first_verdict(0.5)) == ("plausible", "short")
 
 
 @pytest.mark.parametrize("name", ["azure-hc-edr100", "hdr200-loopback"])

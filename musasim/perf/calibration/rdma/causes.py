@@ -8,19 +8,21 @@ from dataclasses import dataclass, replace
 from musasim.hardware.profile import Profile
 from musasim.perf.calibration.contract import Prediction
 from musasim.perf.calibration.rdma import choosing, runs
-from musasim.perf.calibration.rdma.guessing import LINK_RATES, LONG_MESSAGE, throughput
+from musasim.perf.calibration.rdma.guessing import LONG_MESSAGE, link_rates, spacing, throughput
 from musasim.perf.calibration.rdma.predicting import Run, Runs
 from musasim.perf.measurements import PerftestRow
 
 # Gb/s after line coding. Each generation doubles a lane's rate.
 _PCIE_LINKS = {
-    31.5: "Gen3 x4",
+    31.5: "Gen2 x8 or Gen3 x4",
     63.0: "Gen3 x8 or Gen4 x4",
     126.0: "Gen3 x16, Gen4 x8 or Gen5 x4",
     252.1: "Gen4 x16 or Gen5 x8",
 }
-# The payload's share of a PCIe link, from packets of 128 B to packets of 512 B.
-_PCIE_PAYLOAD = 0.82, 0.95
+# The payload's share of a PCIe link, from packets of 128 B with their acknowledgements to 512 B.
+_PCIE_PAYLOAD = 0.78, 0.95
+_QDR, _QDR_DATA = 40, 32
+_SOFTWARE_DEVICES = ("rxe", "siw")
 _MATCH = 0.03
 _NOTABLE = 1.15
 _SHORT_RUN = 500e-6
@@ -35,6 +37,7 @@ class Evidence:
         self._top = {path: max(group, key=throughput) for path, group in groups}
         groups = choosing.grouped(rows, self._test).items()
         self._best = {test: max(group, key=throughput) for test, group in groups}
+        self._second = {(row.tool, row.qps, row.file): row for row in rows if row.bytes == 4}
 
     def top(self, row: PerftestRow) -> PerftestRow:
         """The fastest of any test."""
@@ -43,6 +46,12 @@ class Evidence:
     def best(self, row: PerftestRow) -> PerftestRow:
         """The fastest at this size, with any verb and any number of queue pairs."""
         return self._best[self._test(row)]
+
+    def ran_cold(self, row: PerftestRow) -> bool:
+        """Whether it opens an `-a` sweep, with far fewer messages a second than the next size."""
+        second = self._second.get((row.tool, row.qps, row.file))
+        is_first = row.bytes == 2 and row.quantity != "time"
+        return is_first and second is not None and spacing(row) > _NOTABLE * spacing(second)
 
     def _path(self, row: PerftestRow) -> tuple[object, ...]:
         return row.dataset, row.memory, runs.is_far(row)
@@ -61,6 +70,8 @@ class Case:
 
     def causes(self) -> list[str]:
         """The likeliest first."""
+        if (self.row.device or "").startswith(_SOFTWARE_DEVICES):
+            return [f"{self.row.device} is RDMA in software, which goes at the CPU's pace"]
         found = [*self._of_the_run(), *self._of_the_path()]
         if runs.is_far(self.row):
             found = [_FAR_GPU, *(cause for cause in found if not cause.endswith(_FAR_GPU))]
@@ -110,6 +121,10 @@ class Case:
         top = self.evidence.top(self.row)
         if (top.bytes or LONG_MESSAGE) < LONG_MESSAGE // 4:
             return
+        # A ceiling cannot explain a figure that was expected to lie below it.
+        expected = replace(self.row, value=self.row.in_own_unit(self.expected.si))
+        if throughput(expected) < throughput(top):
+            return
         fastest = replace(self, row=top)
         if _shortfall(top, fastest.what_if()) < 2 * _MATCH:
             return
@@ -117,19 +132,20 @@ class Case:
             if abs(_shortfall(top, fastest.what_if(mtu=mtu))) < _MATCH:
                 yield f"a small MTU: {mtu} gives this rate; `ibv_devinfo` shows active_mtu"
                 break
-        for rate in (rate for rate in LINK_RATES if rate < self.link_gbps):
+        gbps = _gbps(throughput(top))
+        if (top.transport, self.link_gbps) == ("ib", _QDR) and gbps < _QDR_DATA:
+            yield f"QDR's {_QDR} Gb/s carries {_QDR_DATA} of data; give --link-rate {_QDR_DATA}"
+        for rate in (rate for rate in link_rates(top.transport) if rate < self.link_gbps):
             if abs(_shortfall(top, fastest.what_if(link_gbps=rate))) < _MATCH:
                 yield f"a port or switch link at {rate} Gb/s gives this rate; see `ibstat`"
-        gbps = _gbps(throughput(top))
-        narrow = [
+        yield from (
             f"a narrow PCIe link: {name} gives about {gbps:.0f} Gb/s; `musasim doctor` shows links"
             for rate, name in _PCIE_LINKS.items()
             if _PCIE_PAYLOAD[0] <= gbps / rate <= _PCIE_PAYLOAD[1]
-        ]
-        yield from narrow
+        )
         if runs.on_gpu(top) and _shortfall(top, fastest.what_if()) > 0.25:
             yield f"perhaps {_FAR_GPU}"
-        if (top.qps or 1) < 4 and top.quantity != "time":
+        if (top.qps or 1) < 4 and "time" not in (top.quantity, self.row.quantity):
             yield "perhaps too few QPs; try -q 8"
 
 

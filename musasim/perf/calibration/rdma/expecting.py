@@ -19,9 +19,9 @@ from musasim.perf.measurements import PerftestRow
 CEILING = "the link's ceiling"
 
 # Without a profile, a figure may lie anywhere between two hosts that add nothing for each byte.
-_QUICK_HOST = {"host.post_time": "0.1 us", "fabric.link_latency": "0.4 us"}
+_QUICK_HOST = {"host.post_time": "0.1 us", "fabric.link_latency": "0.3 us"}
 _MODEST_HOST = {
-    "host.post_time": "0.45 us",
+    "host.post_time": "0.6 us",
     "fabric.link_latency": "4 us",
     "nic.qp_message_time": "0.4 us",
     "nic.knee": 3,
@@ -31,6 +31,8 @@ _MODEST_HOST = {
     "nic.mtu": 1024,
     **{f"{memory}.{verb}_gap": "0.2 us" for memory in ("host", "gpu") for verb in ("send", "read")},
 }
+# EFA's datagrams take about 16 us between two instances.
+_MODEST_EFA = {"fabric.link_latency": 10e-6}
 _NO_FIXED_COSTS = {
     **dict.fromkeys(
         (
@@ -47,6 +49,7 @@ _HEALTHY_FABRIC = dict.fromkeys(
     ("fabric.slow_links", "fabric.slow_uplinks", "fabric.failed_uplinks"), 0
 )
 _SCATTER = 1.25
+_WARM_UP = "the first size of a sweep often runs before the CPU and NIC have warmed up"
 _WHAT_IF = Provenance("assumed", "")
 
 
@@ -67,6 +70,8 @@ def _of_the_link(rows: Sequence[PerftestRow]) -> Iterator[Expectation | None]:
     complete = [row if row.link_gbps else replace(row, link_gbps=guess) for row in rows]
     # A host that has shown a higher message rate is no modest one.
     modest = _host(quick=False)
+    if any(row.connection == "SRD" for row in rows):
+        modest = modest.with_values(_MODEST_EFA, _WHAT_IF)
     shown = [guessing.spacing(r) for r in rows if r.quantity != "time" and (r.post_list or 1) == 1]
     post = min(modest.host.post_time, _SCATTER * min(shown, default=inf))
     modest = modest.with_values({"host.post_time": post}, _WHAT_IF)
@@ -98,7 +103,10 @@ def _between(
         case = causes.Case(row, best, run, found, evidence)
         line_rate = run.figure(run.message.size / topology.profile.nic.link_rate, row.quantity)
         remarks = causes.remarks(case, split)
-        yield Expectation(found, floor.si, basis, split, case.causes, remarks, line_rate)
+        least_si = floor.si
+        if evidence.ran_cold(row):
+            least_si, remarks = min(least_si, row.si), [*remarks, _WARM_UP]
+        yield Expectation(found, least_si, basis, split, case.causes, remarks, line_rate)
 
 
 @cache

@@ -17,10 +17,17 @@ from musasim.perf.calibration.rdma import runs
 from musasim.perf.calibration.rdma.runs import STATED, Port
 from musasim.perf.measurements import PerftestRow
 
-LINK_RATES = (10, 25, 40, 50, 56, 100, 200, 400, 800, 1600)
+_FAST_LINKS = (100, 200, 400, 800, 1600)
+# In Gb/s. InfiniBand's 10, 20 and 40 (SDR, DDR and QDR) lose a fifth to line coding.
+_LINK_RATES: dict[str | None, tuple[int, ...]] = {
+    "ib": (8, 16, 32, 56, *_FAST_LINKS),
+    "roce": (10, 25, 40, 50, *_FAST_LINKS),
+    None: (10, 25, 40, 50, 56, *_FAST_LINKS),
+}
 LONG_MESSAGE = 16 << 10
 """From this size on, a stream shows the rate of the bytes and not of the messages."""
 GUESS = Provenance("assumed", "a first guess, which the measurements did not move")
+_SLOWEST_SOUND_LINK = 10
 _LONG_PING = 256 << 10
 _LONGEST_TIME = 0.1
 # One way through NICs, switch and PCIe at the values that `_latencies` scales.
@@ -66,10 +73,17 @@ def wire_limit(link_rate: float, protocol: str, mtu: int) -> float:
     return link_rate * mtu / (mtu + PACKET_OVERHEAD[protocol])
 
 
-def slowest_link_for(rows: Iterable[PerftestRow]) -> float:
+def link_rates(transport: str | None) -> tuple[int, ...]:
+    """The usual ones, in Gb/s."""
+    return _LINK_RATES.get(transport, _LINK_RATES[None])
+
+
+def slowest_link_for(rows: Sequence[PerftestRow]) -> float:
     """In Gb/s, the lowest usual port rate that could have carried them."""
     top = max(map(throughput, rows))
-    return next((rate for rate in LINK_RATES if runs.bytes_a_second(rate) > top), LINK_RATES[-1])
+    rates = link_rates(_commonest(row.transport for row in rows))
+    fitting = (r for r in rates if r >= _SLOWEST_SOUND_LINK and runs.bytes_a_second(r) > top)
+    return next(fitting, rates[-1])
 
 
 def with_stated_facts(base: Profile, rows: Sequence[PerftestRow], *, own: bool) -> Profile:
