@@ -87,9 +87,9 @@ def user_line(frame: FrameType | None = None) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def misuse(check: str, message: str) -> CheckError:
-    """A failed check, blamed on the user's current line."""
-    return CheckError(f"{user_line()}: {check}: {message}", check)
+def misuse(check: str, message: str, line: str | None = None) -> CheckError:
+    """A failed check, blamed on `line`, or else on the user's current one."""
+    return CheckError(f"{line or user_line()}: {check}: {message}", check)
 
 
 def suggestion(name: str, choices: Iterable[str]) -> str:

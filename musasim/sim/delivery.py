@@ -136,8 +136,11 @@ def move(request: Request, place: Place, times: int = 1) -> None:
     if op in FETCHES:
         source, start, target, offset = target, offset, source, start
     # Unwritten memory may be carried, as benchmarks do; the error comes when something uses it.
-    if target.watched and (op in ATOMICS or source.is_written(start, start + nbytes)):
-        target.mark_written(offset, offset + nbytes)
+    if target.watched:
+        if op in ATOMICS:
+            target.mark_written(offset, offset + nbytes)
+        else:
+            target.copy_written(offset, source, start, nbytes)
     if qp.world.timing_only:
         if qp.ping_pong and op is Op.WRITE:
             target.view[offset + nbytes - 1] = source.view[start + nbytes - 1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import TYPE_CHECKING
 
 from musasim.hardware.faults import FaultKind
@@ -28,6 +29,7 @@ class SimDevice(Device):
         self.world = world = rank.world
         self.number = rank.first_device + ordinal
         self.streams: dict[SimStream, None] = {}
+        self.stream_numbers = itertools.count()
         chip = world.profile.gpu
         properties = DeviceProperties(
             name=chip.name,
@@ -50,6 +52,7 @@ class SimDevice(Device):
 
     def free_memory(self) -> int:
         self._require_open()
+        self.rank.glance("free memory")
         self.require_alive()
         if self.suffers("out_of_memory"):
             return 0

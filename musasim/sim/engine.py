@@ -45,8 +45,9 @@ class Engine(simpy.Environment):
     # The same as simpy's, but with no Python call: a request reads it nine times.
     now: float = property(attrgetter("_now"))  # type: ignore[assignment]
 
-    def __init__(self, trace: Trace | None) -> None:
+    def __init__(self, trace: Trace | None, other_waits: Callable[[], list[str]]) -> None:
         super().__init__(0.0)
+        self._other_waits = other_waits
         self.trace = trace
         self.tasks: list[Task] = []
         self.ready: deque[Task] = deque()
@@ -88,6 +89,7 @@ class Engine(simpy.Environment):
         lines = [f"  {task.describe()}" for task in self.tasks[:_MOST_REPORTED]]
         if len(self.tasks) > _MOST_REPORTED:
             lines.append(f"  and {len(self.tasks) - _MOST_REPORTED} more ranks")
+        lines += [f"  {wait}" for wait in self._other_waits()[:_MOST_REPORTED]]
         raise DeadlockError("deadlock: nothing can move.\n" + "\n".join(lines), "deadlock")
 
 

@@ -74,9 +74,10 @@ class SimDeviceAllocation(DeviceAllocation):
             self.storage.free(user_line())
 
 
-def locate(buffer: Buffer) -> tuple[Storage, int, int]:
-    """The storage under a buffer, and the buffer's range in it."""
+def locate(buffer: Buffer, line: str | None = None) -> tuple[Storage, int, int]:
+    """The storage under a buffer, and the buffer's range in it. An error blames `line`."""
     storage = cast("SimDeviceAllocation | SimHostAllocation", buffer._allocation).storage
     if storage.freed_at:
-        raise misuse("use after free", f"{storage} was freed by its owner at {storage.freed_at}")
+        message = f"{storage} was freed by its owner at {storage.freed_at}"
+        raise misuse("use after free", message, line)
     return storage, buffer._offset, buffer._offset + buffer.nbytes

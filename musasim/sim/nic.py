@@ -71,6 +71,7 @@ class SimNic(Nic):
     def _port(self, number: int) -> Port:
         world = self.world
         if world.faults.planned:
+            self.rank.glance("a port")
             self.rank.task.sync()
         infiniband = world.profile.nic.protocol == "ib"
         return Port(

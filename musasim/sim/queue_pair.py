@@ -113,6 +113,7 @@ class SimQueuePair(QueuePair):
         return Message(op, size, *ends, self.path.mtu or 0, inline, self.config.transport)
 
     def arrivals(self) -> int:
+        self.nic.rank.glance("a queue pair's arrivals")
         far = self.far
         if far is None:
             return 0

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from musasim.sim.world import World
 
 _SHORTEST_NAP = 20e-6
+_SPINNING = 1000
+"""Glances at one instant."""
 _HOPELESS = 1e5
 """Seconds of fruitless polling, after which only an event can wake the rank."""
 
@@ -46,8 +48,10 @@ class SimRank(Rank):
         self.task = Task(world.engine, str(self))
         self.found_empty: dict[object, float] = {}
         """What it has polled in vain since it last did anything, and when."""
+        self._glances, self._glanced_at = 0, 0.0
 
     def now(self) -> float:
+        self.glance("its clock")
         return self.task.time
 
     def sleep(self, seconds: float) -> None:
@@ -80,6 +84,13 @@ class SimRank(Rank):
                 return False
         self.found_empty.clear()
         return True
+
+    def glance(self, thing: str) -> None:
+        """Reading a clock or a state is free, until it is plain that the program spins on it."""
+        self._glances = self._glances + 1 if self.task.time == self._glanced_at else 0
+        self._glanced_at = self.task.time
+        if self._glances >= _SPINNING:
+            self.poll(f"a change in {thing}", lambda: False)
 
     @cached_property
     def nics(self) -> Sequence[SimNic]:

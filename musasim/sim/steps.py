@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from musasim.hardware.gpu_time import GpuWork, copy_work, kernel_work
+from musasim.hardware.links import Demands, add
 from musasim.interface.errors import (
     CheckError,
     UsageError,
+    misuse,
     require_callable,
     require_type,
     user_line,
@@ -69,7 +71,8 @@ def fill_step(device: SimDevice, buffer: DeviceBuffer, pattern: bytes) -> Step:
         _bytes(buffer).view(value.dtype).fill(value[0])
 
     work = kernel_work(device.world.profile, Cost(bytes=buffer.nbytes), device.number)
-    return Step("a fill", work, [Use(buffer, False, True)], effect, user_line())
+    uses = [Use(buffer, False, True)]
+    return Step("a fill", _with_peer_memory(device, work, uses), uses, effect, user_line())
 
 
 def kernel_step(device: SimDevice, launch: Launch) -> Step:
@@ -92,11 +95,12 @@ def kernel_step(device: SimDevice, launch: Launch) -> Step:
             # A GPU overflows and divides by zero in silence.
             with np.errstate(all="ignore"):
                 kernel.twin(*values)
-        except (IndexError, ValueError) as error:
+        except (IndexError, TypeError, ValueError) as error:
             raise _explained(error, kernel.name, line) from error
 
     work = kernel_work(device.world.profile, cost, device.number)
     uses = [Use(arg, p.reads, p.writes) for p, arg in arguments if isinstance(arg, Buffer)]
+    work = _with_peer_memory(device, work, uses)
     return Step(f"kernel {kernel.name}", work, uses, effect, line)
 
 
@@ -115,15 +119,32 @@ def checked_cost(cost: Cost, what: str) -> Cost:
     return cost
 
 
+def _with_peer_memory(device: SimDevice, work: GpuWork, uses: list[Use]) -> GpuWork:
+    """An IPC mapping of another GPU's memory is reached over the links between the two."""
+    topology, own = device.world.topology, device.number
+    demands: Demands = {}
+    for use in uses:
+        if (peer := locate(use.buffer)[0].gpu) not in (own, None):
+            for ends in [(peer, own)] * use.reads + [(own, peer)] * use.writes:
+                for link, amount in copy_work(topology, *ends, use.buffer.nbytes).demands.items():
+                    add(demands, link, amount)
+    if not demands:
+        return work
+    seconds = max(work.seconds, topology.bottleneck(demands)[0])
+    for link, amount in work.demands.items():
+        add(demands, link, amount)
+    return work._replace(seconds=seconds, demands=demands)
+
+
 def _explained(error: Exception, kernel: str, line: str) -> CheckError:
     """NumPy's complaint about a twin, as the mistake that it would be on a GPU."""
     if "read-only" in str(error):
         message = f"kernel {kernel} writes a buffer that it declares In; declare it InOut"
-        return CheckError(f"{line}: undeclared write: {message}", "undeclared write")
+        return misuse("undeclared write", message, line)
     check = "kernel failed"
     if isinstance(error, IndexError) or "broadcast" in str(error) or "reshape" in str(error):
         check = "out of bounds"
-    return CheckError(f"{line}: {check}: the twin of kernel {kernel} raised: {error}", check)
+    return misuse(check, f"the twin of kernel {kernel} raised: {error}", line)
 
 
 def _bytes(end: Buffer | Bytes) -> Bytes:

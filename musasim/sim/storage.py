@@ -94,6 +94,24 @@ class Storage:
             if ends == [0, self.nbytes]:
                 self._written = None
 
+    def copy_written(self, offset: int, source: Storage, start: int, nbytes: int) -> None:
+        """Bytes that come from `source` are as written as they were there."""
+        theirs, stop = source._written, start + nbytes
+        if theirs is None:
+            if self._written is not None:
+                self.mark_written(offset, offset + nbytes)
+        elif self.gpu is not None and nbytes and (theirs or self._written != []):
+            first, last = bisect_right(theirs, start), bisect_left(theirs, stop)
+            ends = [start] * (first % 2) + theirs[first:last] + [stop] * (last % 2)
+            self._mark_unwritten(offset, offset + nbytes)
+            for begin, end in zip(ends[::2], ends[1::2], strict=True):
+                self.mark_written(begin - start + offset, end - start + offset)
+
+    def _mark_unwritten(self, start: int, stop: int) -> None:
+        ends = self._written = [0, self.nbytes] if self._written is None else self._written
+        first, last = bisect_left(ends, start), bisect_right(ends, stop)
+        ends[first:last] = [start] * (first % 2) + [stop] * (last % 2)
+
     def touch(self, touch: Touch, before: Clock) -> CheckError | None:
         """Record an access. Returns the race, if it clashes with one that did not come `before`."""
         history = self._history

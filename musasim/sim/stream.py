@@ -78,7 +78,7 @@ class SimStream(Stream):
         device.streams[self] = None
         self._world = device.world
         self._task = device.rank.task
-        self._name = f"stream {len(device.streams) - 1} of GPU {device.ordinal}"
+        self._name = f"stream {next(device.stream_numbers)} of GPU {device.ordinal}"
         self._actor = self._world.new_actor()
         self._clock: Clock = START
         self._steps = 0
@@ -240,10 +240,13 @@ class SimStream(Stream):
         world = self._world
         if trace := world.engine.trace:
             trace.span(self._task.name, self._name, step.name, self._started, world.engine.now)
-        if world.timing_only or world.faults.strikes("gpu_lost", self.device.number):
+        if world.faults.strikes("gpu_lost", self.device.number):
             return
         try:
-            step.effect()
+            for use in step.uses:
+                locate(use.buffer, step.line)
+            if not world.timing_only:
+                step.effect()
         except Exception as error:
             # Any rank may be running the events, so the error is sent to the one that launched.
             error.add_note(f"{step.name} was queued at {step.line}")

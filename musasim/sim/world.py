@@ -9,10 +9,9 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any, TypeVar
 
-from greenlet import greenlet
+from greenlet import getcurrent, greenlet
 
 from musasim.hardware.faults import Fault
 from musasim.hardware.profile import Profile
@@ -57,7 +56,7 @@ class World:
         self.chance = random.Random(int(seed))
         self.jitter = profile.host.jitter if seed else 0.0
         self.topology = Topology(profile, math.ceil(ranks / ranks_per_host), seed)
-        self.engine = Engine(Trace() if trace else None)
+        self.engine = Engine(Trace() if trace else None, self._starved_senders)
         self.network = Network(self.engine, self.topology)
         self.directory = Directory(self.topology)
         self.barrier = Barrier(self)
@@ -79,9 +78,12 @@ class World:
     def run(self, program: Callable[[Rank], Result]) -> list[Result]:
         """A rank that a fault kills gives None. The first error ends all ranks, and is raised."""
         results: list[Any] = [None] * len(self.ranks)
+        launcher = getcurrent()
 
-        def main(rank: SimRank, *_: object) -> None:
+        def main(rank: SimRank) -> None:
             try:
+                # A greenlet inherits the depth of the stack that starts it, so all start from here.
+                launcher.switch()
                 with self._lifetime(rank):
                     rank.sleep(self.vary(1e-5) if self.jitter else 0.0)
                     results[rank.index] = program(rank)
@@ -94,7 +96,8 @@ class World:
                         error.add_note(f"This happened on {rank}.")
 
         for rank in self.ranks:
-            rank.task.greenlet = greenlet(partial(main, rank))
+            rank.task.greenlet = greenlet(main)
+            rank.task.greenlet.switch(rank)
             self.engine.ready.append(rank.task)
         with self._whole_run():
             try:
@@ -128,6 +131,15 @@ class World:
         if watched and self.checks:
             storage.watch()
         return storage
+
+    def _starved_senders(self) -> list[str]:
+        """The commonest cause of a deadlock, which no rank's own wait shows."""
+        return [
+            f"{qp.nic.rank}'s {next(iter(qp.outstanding)).op.name} waits for "
+            f"{qp.far.nic.rank} to post a receive on {qp.far}"
+            for qp in self.queue_pairs.values()
+            if qp.far and qp.outstanding and qp.far.receives.starved
+        ]
 
     def changed(self, *nics: int) -> None:
         """A fault, a queue pair or a region came or went: patterns must look at their premises."""

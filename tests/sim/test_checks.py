@@ -34,6 +34,13 @@ def host_pointer_in_a_kernel(rank, wrong):
     gpu.stream.launch(SET, gpu.alloc_pinned(64) if wrong else gpu.alloc(64), 16, **ONE)  # guilty
 
 
+def twin_that_numpy_refuses(rank, wrong):
+    gpu = rank.device()
+    kernel = Kernel("half", [InOut(np.int32 if wrong else F32)], "", lambda x: np.divide(x, 2, x))
+    gpu.stream.launch(kernel, ones(gpu), **ONE)  # guilty
+    gpu.synchronize()
+
+
 def device_pointer_on_the_host(rank, wrong):
     buffer = ones(rank.device())
     np.sum(np.asarray(buffer) if wrong else buffer.read(F32))  # guilty
@@ -81,6 +88,18 @@ def mapping_of_freed_memory(rank, wrong):
     rank.barrier()
 
 
+def mapping_freed_under_a_kernel(rank, wrong):
+    gpu = rank.device()
+    buffer = gpu.alloc(1 << 20)
+    mapped = gpu.open_ipc(rank.exchange(1 - rank.index, buffer.ipc_handle()))
+    for _ in range(100 * rank.index):
+        gpu.stream.fill(mapped)  # guilty
+    if not wrong:
+        gpu.synchronize()
+    rank.barrier()
+    buffer.close()
+
+
 def half_written_memory(rank, wrong):
     gpu = rank.device()
     buffer = gpu.alloc(64)
@@ -98,6 +117,21 @@ def unwritten_memory_carried_by_rdma(rank, wrong):
     qp.send_cq.wait()
     if rank.index:
         buffer.read()  # guilty
+
+
+def part_written_memory_carried_by_rdma(rank, wrong):
+    gpu = rank.device()
+    buffer = ones(gpu) if rank.index else gpu.alloc(80)
+    if rank.index == 0:
+        gpu.stream.fill(buffer[20:48])
+        gpu.synchronize()
+    qp, region, _ = connect(rank, buffer)
+    if rank.index == 0:
+        qp.post_send(Op.SEND, region[16:64])
+    qp.send_cq.wait()
+    if rank.index:
+        buffer[48:].read()
+        buffer[4 : 32 + wrong].read()  # guilty
 
 
 def streams_with_no_event(rank, wrong):
@@ -191,10 +225,13 @@ MISTAKES = {
     slice_past_the_end: "out of bounds",
     kernel_past_the_end: "out of bounds",
     kernel_writes_its_input: "undeclared write",
+    twin_that_numpy_refuses: "kernel failed",
     view_of_freed_memory: "use after free",
     mapping_of_freed_memory: "use after free",
+    mapping_freed_under_a_kernel: "use after free",
     half_written_memory: "unwritten memory",
     unwritten_memory_carried_by_rdma: "unwritten memory",
+    part_written_memory_carried_by_rdma: "unwritten memory",
     streams_with_no_event: "race",
     overwriting_what_a_stream_reads: "race",
     rdma_before_the_kernel_ends: "race",
@@ -273,6 +310,29 @@ def test_a_deadlock_says_what_each_rank_waits_for():
     assert "rank 1 waits for 4 bytes from rank 0" in lines[2]
     assert "recv(4)" in blamed(lines[2])
     assert "rank 2 has ended" in lines[3]
+
+
+def test_a_deadlock_names_a_send_that_finds_no_receive():
+    def program(rank):
+        qp, region, _ = connect(rank, rank.alloc_host(64))
+        if rank.index == 0:
+            qp.post_send(Op.SEND, region)
+            qp.post_send(Op.SEND_IMM, region)
+            qp.send_cq.wait(2)
+        rank.barrier()
+
+    with pytest.raises(musasim.DeadlockError, match="0's SEND_IMM waits for rank 1 to post a rec"):
+        musasim.run(program, 2, sim="s5000")
+
+
+def test_a_race_tells_streams_apart_after_one_has_closed():
+    with musasim.open(sim="s5000") as rank:
+        gpu = rank.device()
+        buffer, first, second = gpu.alloc(64), gpu.create_stream(), gpu.create_stream()
+        first.close()
+        second.fill(buffer)
+        with pytest.raises(musasim.CheckError, match=r"stream 2 .* stream 1 "):
+            gpu.create_stream().fill(buffer)
 
 
 def test_a_leak_names_its_allocation():

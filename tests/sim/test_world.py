@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import musasim
-from musasim import Cost, Kernel, Out
+from musasim import Cost, In, Kernel, Out
 from tests.sim.traffic import Traffic, send_one_by_one, timed
 
 BUSY = Kernel("busy", [Out(np.uint8)], "", lambda x: x.fill(1), Cost(bytes=1e9))
@@ -74,6 +74,53 @@ def test_a_polling_loop_can_watch_the_clock():
         while rank.now() < 5:
             assert not cq.poll()
         assert rank.now() < 6
+
+
+@pytest.mark.parametrize(
+    "waiting",
+    [
+        lambda rank: rank.now() < 1e-4,
+        lambda rank: rank.nics[0].port().state == "DOWN",
+        lambda rank: not rank.device().free_memory(),
+    ],
+    ids=["clock", "port", "memory"],
+)
+def test_spinning_on_a_state_lets_time_pass(waiting):
+    faults = [musasim.Fault(kind, duration=1e-4) for kind in ("link_down", "out_of_memory")]
+    with musasim.open(sim="s5000", faults=faults) as rank:
+        assert not all(waiting(rank) for _ in range(20_000))
+        assert 1e-4 <= rank.now() < 1.5e-4
+
+
+def test_more_ranks_can_wait_than_pythons_stack_is_deep():
+    def program(rank):
+        rank.sleep(1)
+        rank.barrier()
+        return rank.index
+
+    assert musasim.run(program, 1200, sim="s5000", ranks_per_host=8) == list(range(1200))
+
+
+def test_a_kernel_reaches_a_peers_memory_at_the_speed_of_a_copy():
+    def program(rank):
+        gpu = rank.device()
+        with gpu.alloc(1 << 28) as own:
+            gpu.stream.fill(own)
+            gpu.synchronize()
+            with gpu.open_ipc(rank.exchange(1 - rank.index, own.ipc_handle())) as mapped:
+                marks = [gpu.stream.record()]
+                if rank.index:
+                    gpu.stream.launch(Kernel("k", [In(np.uint8)], "", len), mapped, grid=1, block=1)
+                    marks.append(gpu.stream.record())
+                    gpu.stream.copy(gpu.alloc(1 << 28), mapped)
+                    marks.append(gpu.stream.record())
+                seconds = [later.seconds_since(mark) for mark, later in pairwise(marks)]
+            rank.barrier()
+        gpu.close()
+        return seconds
+
+    kernel, copy = musasim.run(program, 2, sim="s5000", ranks_per_host=2, timing_only=True)[1]
+    assert kernel == pytest.approx(copy, rel=0.2)
 
 
 def test_one_ranks_error_reaches_the_caller_and_unwinds_the_others():
