@@ -39,7 +39,10 @@ class Input:
 
 @dataclass(frozen=True)
 class Node:
-    """`function(*inputs, **attributes)` gives the outputs: one value, or a sequence of them."""
+    """`function(*inputs, **attributes)` gives the outputs: one value, or a sequence of them.
+
+    Among several, a tuple of values is what ONNX calls a sequence.
+    """
 
     kind: str
     name: str
@@ -101,7 +104,7 @@ class Graph:
             operands = [values[name] if name else None for name in node.inputs]
             results = _call(node, operands)
             values.update(zip(node.outputs, results, strict=False))
-            for step in steps_behind(results, _is_accounted_for):
+            for step in steps_behind(_tensors(results), _is_accounted_for):
                 step.nodes = ((node.kind, node.name),)
         return [values[name] for name in self.outputs]
 
@@ -120,6 +123,10 @@ def refuse_missing(model: object, missing: Collection[str], advice: str) -> None
             name if name and name.isprintable() else repr(name) for name in sorted(missing)
         )
         raise UnsupportedError(f"{model} needs what musasim lacks: {listed}. {advice}")
+
+
+def _tensors(results: Iterable[Value | tuple[Value, ...]]) -> list[Value]:
+    return [x for result in results for x in (result if isinstance(result, tuple) else [result])]
 
 
 def _is_accounted_for(value: Value) -> bool:

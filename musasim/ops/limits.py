@@ -17,6 +17,8 @@ MOST_AXES = 16
 MOST_NODES = 200_000
 DEEPEST_NESTING = 32
 LONGEST_LIST = 65_536
+# Loops and recurrent layers are unrolled.
+MOST_REPEATS = 4096
 WIDEST_PAD = 65_536
 # Resampling lays out where each element of an axis comes from, on the host.
 LONGEST_RESAMPLED_AXIS = 2**24

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from musasim.interface.device import Device
-from musasim.interface.errors import UsageError, require_type
+from musasim.interface.errors import UnsupportedError, UsageError, require_type
 from musasim.interface.rank import Rank
 from musasim.interface.resource import Resource
 from musasim.ops.dtypes import Array, supported
@@ -135,7 +135,10 @@ class Model(Resource):
 
         for value in inputs.values():
             value.reveal = reveal
-        return self._build(self._graph.trace(inputs), inputs)
+        outputs = self._graph.trace(inputs)
+        if not all(isinstance(output, Value) for output in outputs):
+            raise UnsupportedError("an output is a sequence; end it with ConcatFromSequence")
+        return self._build(outputs, inputs)
 
     def _build(self, outputs: list[Value], inputs: dict[str, Value]) -> Plan:
         lowering = Lowering(self.device, optimise(outputs, float16=self._float16), inputs)

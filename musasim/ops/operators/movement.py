@@ -231,6 +231,10 @@ def concat(parts: Iterable[OperandLike], axis: int = 0) -> Operand:
     return filled[0] if len(filled) == 1 else CONCAT.result(*filled, axis=axis)
 
 
+def stack(parts: Iterable[OperandLike], axis: int) -> Operand:
+    return concat([unsqueeze(part, axis) for part in parts], axis)
+
+
 def _infer_pad(x: Operand, *, starts: Shape, ends: Shape, **_: Any) -> Spec:
     return [sum(parts) for parts in zip(x.shape, starts, ends, strict=True)], x.dtype
 

@@ -1,24 +1,22 @@
-"""Further operators that exporters and optimisers emit, each composed of the core ones."""
+"""Further operators that exporters emit, each composed of the core ones."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from musasim.interface.errors import UsageError
-from musasim.ops.dtypes import FLOAT32, compute_type
-from musasim.ops.operators import creation, indexing, movement, products, quantization, reductions
+from musasim.ops.dtypes import compute_type
+from musasim.ops.operators import creation, indexing, movement, reductions
 from musasim.ops.operators import elementwise as each
 from musasim.ops.operators.checks import one_axis, require_choice
 from musasim.ops.operators.einsum import einsum
 from musasim.ops.operators.windows import average_pool
-from musasim.ops.readers import onnx_layers, onnx_operators, onnx_places  # noqa: F401 - the table
 from musasim.ops.readers.lists import number
 from musasim.ops.readers.onnx_table import MEANINGS, means
+from musasim.ops.readers.onnx_tensors import dtype_of
 from musasim.ops.registry import Operand
 from musasim.ops.values import Value
 
@@ -144,93 +142,8 @@ def _one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> 
     return each.where(each.equal(places, classes), on, off)
 
 
-@means("com.microsoft.Gelu", "com.microsoft.BiasGelu")
-def _bias_gelu(*terms: Operand) -> Operand:
-    return each.gelu(_total(terms))
-
-
-@means("com.microsoft.FastGelu")
-def _fast_gelu(*terms: Operand | None) -> Operand:
-    return each.gelu(_total(terms), "tanh")
-
-
-@means("com.microsoft.QuickGelu")
-def _quick_gelu(x: Value, *, alpha: float = 1.702) -> Operand:
-    return each.swish(x, alpha)
-
-
-@means("com.microsoft.SkipLayerNormalization")
-def _skip_layer_norm(
-    x: Value,
-    skip: Value,
-    scale: Value,
-    shift: Value | None = None,
-    bias: Value | None = None,
-    *,
-    outputs: Sequence[bool],
-    epsilon: float = 1e-12,
-) -> list[Operand]:
-    if any(outputs[1:3]):
-        raise UsageError("its statistics are for training alone")
-    total = _total([x, bias, skip])
-    return [reductions.layer_norm(total, scale, shift, epsilon=epsilon), *[total] * 3]
-
-
-@means("com.microsoft.MatMulIntegerToFloat")
-def _scaled_matmul(a: Operand, b: Value, a_scale: Operand, b_scale: Value, *rest: Any) -> Operand:
-    a_zero, b_zero, bias = (*rest, None, None, None)[:3]
-    sums = each.cast(products.matmul(a, b, a_zero, b_zero), FLOAT32)
-    return _total([each.mul(sums, each.mul(a_scale, b_scale)), bias])
-
-
-@means("com.microsoft.DynamicQuantizeMatMul")
-def _dynamic_matmul(x: Value, b: Value, b_scale: Value, *rest: Value | None) -> Operand:
-    a, a_scale, a_zero = quantization.dynamic_quantize(x)
-    return _scaled_matmul(a, b, a_scale, b_scale, a_zero, *rest)
-
-
-def _on_real_values(function: Any) -> Any:
-    """An operator on groups of (values, scale, zero point), then the result's scale and zero."""
-
-    def meaning(*inputs: Any, channels_last: int = 0, **attributes: Any) -> Operand:
-        groups = (len(inputs) - 1) // 3
-        scale_and_zero = inputs[3 * groups :]
-        real = [quantization.dequantize(*inputs[3 * n : 3 * n + 3]) for n in range(groups)]
-        if channels_last:
-            real = [movement.transpose(x, (0, -1, *range(1, x.ndim - 1))) for x in real]
-        result = function(*real, **attributes)
-        if channels_last:
-            result = movement.transpose(result, (0, *range(2, result.ndim), 1))
-        return quantization.quantize(result, *scale_and_zero, dtype=inputs[0].dtype)
-
-    return meaning
-
-
-for _name in ("Add", "Mul", "Sigmoid", "LeakyRelu", "AveragePool", "GlobalAveragePool"):
-    means(f"com.microsoft.QLinear{_name}")(_on_real_values(MEANINGS[_name][1]))
-means("com.microsoft.QLinearSoftmax")(
-    _on_real_values(
-        lambda x, opset, axis=-1: MEANINGS["Softmax"][13 if opset >= 13 else 1](x, axis=axis)
-    )
-)
-for _name in ("QuantizeLinear", "DequantizeLinear"):
-    means(f"com.microsoft.{_name}")(MEANINGS[_name][1])
-
-
-@means("com.microsoft.QLinearConcat")
-def _quantized_concat(scale: Value, zero_point: Value, *groups: Value, axis: int) -> Any:
-    return _on_real_values(MEANINGS["Concat"][1])(*groups, scale, zero_point, axis=axis)
-
-
-@means("com.microsoft.QGemm")
-def _quantized_gemm(*inputs: Any, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Operand:
-    a, a_scale, a_zero, b, b_scale, b_zero = inputs[:6]
-    bias, scale, zero_point = (*inputs[6:], None, None, None)[:3]
-    a, b = movement.transpose(a) if transA else a, movement.transpose(b) if transB else b
-    sums = each.cast(_total([products.matmul(a, b, a_zero, b_zero), bias]), FLOAT32)
-    real = each.mul(sums, each.mul(each.mul(a_scale, b_scale), alpha))
-    return real if scale is None else quantization.quantize(real, scale, zero_point)
-
-
-def _total(terms: Sequence[Operand | None]) -> Operand:
-    return functools.reduce(each.add, [term for term in terms if term is not None])
+@means("EyeLike")
+def _eye_like(x: Value, *, dtype: int = 0, k: int = 0) -> Operand:
+    rows, columns = (creation.arange(0, extent) for extent in x.shape)
+    diagonal = each.equal(each.sub(columns, movement.unsqueeze(rows, 1)), k)
+    return each.cast(diagonal, dtype_of(dtype) if dtype else x.dtype)

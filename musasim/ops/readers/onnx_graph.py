@@ -16,7 +16,17 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 from musasim.interface.errors import UnsupportedError, UsageError, require_type
 from musasim.ops.graph import Graph, Input, Node, refuse_missing
 from musasim.ops.limits import DEEPEST_NESTING, MOST_NODES
+from musasim.ops.readers import (  # noqa: F401 - the table
+    onnx_attention,
+    onnx_layers,
+    onnx_microsoft,
+    onnx_operators,
+    onnx_places,
+    onnx_recurrent,
+    onnx_signals,
+)
 from musasim.ops.readers.external import ModelFiles, read_model_file
+from musasim.ops.readers.onnx_control import CONTROL, Subgraph
 from musasim.ops.readers.onnx_extras import BY_DEFINITION
 from musasim.ops.readers.onnx_table import NEWEST_OPSET, OLDEST_OPSET, find
 from musasim.ops.readers.onnx_tensors import (
@@ -61,6 +71,8 @@ def read_onnx(model: ModelProto, path: Path | None = None) -> Graph:
     scope = _Scope(source, opsets)
     inputs = [entry for info in model.graph.input if (entry := scope.input(info))]
     nodes, weights = scope.nodes(model.graph.node), scope.weights(model.graph)
+    if any(info.type.HasField("sequence_type") for info in model.graph.output):
+        source.missing.add("outputs of sequence type")
     refuse_missing(label, source.missing, _ADVICE)
     outputs = [info.name for info in model.graph.output]
     return Graph(inputs, outputs, nodes, weights, weight_files=files.weights if files else ())
@@ -74,6 +86,7 @@ class _Source:
     functions: Mapping[tuple[str, str, str], FunctionProto]
     missing: set[str] = field(default_factory=set)
     node_count: int = 0
+    loop_count: int = 0
 
 
 @dataclass(frozen=True)
@@ -142,12 +155,12 @@ class _Scope:
         if function := find(full_name, opset):
             _check(proto, name, opset)
             attributes = self._attributes(proto)
-            if _counts_outputs(function):
-                attributes["outputs"] = [bool(name) for name in proto.output]
+            facts = {"name": name, "outputs": [bool(output) for output in proto.output]}
+            attributes |= {key: facts[key] for key in facts.keys() & _parameters(function)}
             return node(function, attributes=attributes)
-        if full_name == "If":
+        if full_name in CONTROL:
             _check(proto, name, opset)
-            function, captured = self._branches(proto)
+            function, captured = self._control(proto)
             return node(function, inputs=[*proto.input, *captured])
         if full_name in BY_DEFINITION and onnx.defs.has(kind, opset):
             _check(proto, name, opset)
@@ -235,25 +248,33 @@ class _Scope:
         ]
         return function(*inputs)
 
-    def _branches(self, proto: NodeProto) -> tuple[Callable[..., list[Value]], list[str]]:
-        """An If, as a function of its condition and of the outer values that its branches read."""
+    def _control(self, proto: NodeProto) -> tuple[Callable[..., Any], list[str]]:
+        """An If or a Loop, and the outer values that it takes after its own inputs."""
+        loops = self.source.loop_count
+        subgraphs = {entry.name: self._subgraph(entry.g) for entry in proto.attribute}
+        if proto.op_type == "Loop":
+            # Unrolled, they would multiply past every limit.
+            if self.source.loop_count > loops:
+                self.source.missing.add("a Loop inside a Loop")
+            self.source.loop_count += 1
+        captured = list(dict.fromkeys(n for inner in subgraphs.values() for n in inner.captured))
+        control, own = CONTROL[proto.op_type], len(proto.input)
+
+        def function(*values: Value) -> Any:
+            outer = dict(zip(captured, values[own:], strict=True))
+            return control(outer, *values[:own], **subgraphs)
+
+        return function, captured
+
+    def _subgraph(self, graph: GraphProto) -> Subgraph:
         inner = replace(self, depth=self.depth + 1)
-        branches: dict[bool, Graph] = {}
-        captured: dict[str, None] = {}
-        for attribute in proto.attribute:
-            nodes, weights = inner.nodes(attribute.g.node), inner.weights(attribute.g)
-            outputs = [info.name for info in attribute.g.output]
-            own = {*weights, *(name for node in nodes for name in node.outputs)}
-            read = [*outputs, *(name for node in nodes for name in node.inputs)]
-            outer = dict.fromkeys(name for name in read if name and name not in own)
-            branches[attribute.name == "then_branch"] = Graph((), outputs, nodes, weights, outer)
-            captured |= outer
-
-        def choose(condition: Value, *values: Value) -> list[Value]:
-            branch = branches[bool(condition.numpy().item())]
-            return branch.trace(dict(zip(captured, values, strict=True)))
-
-        return choose, list(captured)
+        nodes, weights = inner.nodes(graph.node), inner.weights(graph)
+        parameters = [info.name for info in graph.input if info.name not in weights]
+        outputs = [info.name for info in graph.output]
+        own = {*parameters, *weights, *(name for node in nodes for name in node.outputs)}
+        read = [*outputs, *(name for node in nodes for name in node.inputs)]
+        outer = list(dict.fromkeys(name for name in read if name and name not in own))
+        return Subgraph(Graph((), outputs, nodes, weights, parameters + outer), parameters, outer)
 
 
 @dataclass(frozen=True)
@@ -302,10 +323,10 @@ def _check(proto: NodeProto, name: str, opset: int) -> None:
         for key, entry in schema.attributes.items()
         if entry.required and key not in present
     ]
-    count = len(proto.input)
-    if not schema.min_input <= count <= schema.max_input or not all(
-        proto.input[: schema.min_input]
-    ):
+    given = zip(proto.input, schema.inputs, strict=False)
+    optional = onnx.defs.OpSchema.FormalParameterOption.Optional
+    absent = any(not name and entry.option != optional for name, entry in given)
+    if absent or not schema.min_input <= len(proto.input) <= schema.max_input:
         expected = ", ".join(entry.name for entry in schema.inputs) or "none"
         problems.append(f"has the inputs {list(proto.input)}, where opset {opset} has {expected}")
     if problems:
@@ -313,8 +334,8 @@ def _check(proto: NodeProto, name: str, opset: int) -> None:
 
 
 @cache
-def _counts_outputs(function: Callable[..., Any]) -> bool:
-    return "outputs" in inspect.signature(function).parameters
+def _parameters(function: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
 
 
 def _type_proto(value: Value | None) -> onnx.TypeProto:

@@ -12,6 +12,7 @@ from onnx import helper
 import musasim
 from musasim.ops import onnx_backend
 from musasim.ops.readers import onnx_graph
+from musasim.ops.readers.onnx_control import CONTROL
 from musasim.ops.readers.onnx_extras import BY_DEFINITION
 from musasim.ops.readers.onnx_table import MEANINGS, NEWEST_OPSET
 from tests.ops.onnx_builder import Builder
@@ -43,8 +44,8 @@ def failures(cases, names):
     }
 
 
-def scatters_with_a_reduction(node):
-    return "Scatter" in node.op_type and any(entry.name == "reduction" for entry in node.attribute)
+def scatters_a_mean(node):
+    return "Scatter" in node.op_type and any(entry.s == b"mean" for entry in node.attribute)
 
 
 def test_every_core_operator_is_there():
@@ -58,13 +59,14 @@ def test_the_listed_cases_pass(cases):
 
 
 def test_the_cases_of_the_further_operators_pass(cases):
-    further = {*MEANINGS, *BY_DEFINITION, "If"} - set(CORE)
+    # Noise cannot be compared.
+    further = {*MEANINGS, *BY_DEFINITION, *CONTROL} - {*CORE, "RandomUniformLike"}
     names = [
         name
         for name, case in cases.items()
         if case.model.graph.node[0].op_type in further
         and onnx_backend.is_compatible(case.model)
-        and not scatters_with_a_reduction(case.model.graph.node[0])
+        and not scatters_a_mean(case.model.graph.node[0])
     ]
     assert len(names) > 250
     assert failures(cases, names) == {}

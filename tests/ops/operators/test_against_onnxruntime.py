@@ -448,6 +448,7 @@ def contributed_operators():
         ),
         ("QLinearAdd", [*coded, *coded, *result], {}),
         ("QLinearMul", [*coded, *coded, *result], {}),
+        ("QLinearWhere", [np.arange(4) > 1, *coded, images, *result, *result], {}),
         ("QLinearConcat", [*result, *coded, *coded], {"axis": 1}),
         ("QLinearSoftmax", [*coded, 1 / 256, np.uint8(0)], {"axis": 1, "opset": 13}),
         ("QLinearSigmoid", [*coded, *result], {}),

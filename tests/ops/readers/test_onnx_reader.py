@@ -56,6 +56,43 @@ def test_an_if_takes_the_branch_that_its_input_picks(rank):
         assert [model.run({"x": x})["y"].shape for x in (X, -X)] == [(4,), (2, 2)]
 
 
+ADDING = """
+    y, sums = Loop (trips, go, x) <body = b (int64 i, bool on, float[] v) => (more, w, total) {
+        w = Add (v, x)
+        total = ReduceL1 <keepdims = 0> (w)
+        more = Less (total, limit)
+    }>
+"""
+
+
+@pytest.mark.parametrize(("trips", "sums"), [(0, []), (2, [20, 30]), (2**63 - 1, [20, 30, 40, 50])])
+def test_a_loop_ends_by_its_count_or_its_condition(run, trips, sums):
+    constants = f"""
+        trips = Constant <value_int = {trips}> ()  go = Constant <value = bool {{1}}> ()
+        limit = Constant <value_float = 45.0> ()
+    """
+    model = parsed(constants + ADDING)
+    model.graph.output.append(helper.make_empty_tensor_value_info("sums"))
+    y, got = run(model, {"x": X})
+    assert (y.tolist(), got.tolist()) == ((X * (len(sums) + 1)).tolist(), sums)
+
+
+def test_tensors_pass_through_sequences(run):
+    body = """
+        one = Constant <value_int = 1> ()
+        rows = SplitToSequence <keepdims = 0> (x)
+        second = SequenceAt (rows, one)
+        negated = Neg (second)
+        longer = SequenceInsert (rows, negated, one)
+        y = ConcatFromSequence <axis = 1, new_axis = 1> (longer)
+    """
+    assert run(parsed(body), {"x": X})[0].tolist() == [[1, -3, 3], [-2, 4, -4]]
+
+
+def repeated(step):
+    return f"Loop (, , x) <body = b (int64 i, bool on, float[] v) => (on, w) {{ {step} }}>"
+
+
 def test_nodes_may_come_in_any_order(run):
     assert run(parsed("y = Neg (h)  h = Relu (x)"), {"x": X})[0].tolist() == [[-1, 0], [-3, 0]]
 
@@ -84,11 +121,9 @@ def test_all_that_is_missing_is_listed_at_once():
         a = Det (x)
         b = local.Mine (a)
         c = Cast <to = 8> (b)
-        y = Loop (, , c) <
-            body = l (int64 i, bool go, float v) => (bool go, float w) { w = Unique (v) }
-        >
+        y = Scan (c) <num_scan_inputs = 1, body = s (float v) => (float w) { w = Unique (v) }>
     """
-    listed = r"Det, Loop, Unique, local\.Mine, the type string"
+    listed = r"Det, Scan, Unique, local\.Mine, the type string"
     with pytest.raises(musasim.UnsupportedError, match=listed):
         read_model(parsed(body))
 
@@ -107,6 +142,10 @@ def test_all_that_is_missing_is_listed_at_once():
         (parsed("y = Concat (x)"), "lacks its attribute 'axis'"),
         (parsed("y = Softmax <axis = 1.5> (x)"), "attribute 'axis'"),
         (parsed("y = Softmax <axis = 5> (x)"), "Softmax node 'y': .* no axis 5"),
+        (parsed("y = SequenceConstruct (x)"), "an output is a sequence"),
+        (parsed("s = SequenceConstruct (x)  y = Relu (s)"), "Relu node 'y'"),
+        (parsed("y = " + repeated("w = Identity (v)")), "more often than the limit of 4096"),
+        (parsed("y = " + repeated("w = " + repeated("w = Neg (v)"))), "a Loop inside a Loop"),
         (parsed("y, z = Relu (x)"), "has 2 outputs"),
         (
             parsed(

@@ -1,0 +1,239 @@
+"""What onnxruntime's optimisers and quantisers write, in `com.microsoft`; but for attention."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from musasim.interface.errors import UnsupportedError, UsageError
+from musasim.ops.dtypes import FLOAT32, INT32, UINT8
+from musasim.ops.kernels import expr as ex
+from musasim.ops.kernels.expr import Expr
+from musasim.ops.operators import creation, indexing, movement, products, quantization, reductions
+from musasim.ops.operators import elementwise as each
+from musasim.ops.operators.checks import require_choice
+from musasim.ops.readers import onnx_layers, onnx_operators  # noqa: F401 - the table
+from musasim.ops.readers.onnx_table import MEANINGS, means
+from musasim.ops.registry import Operand
+from musasim.ops.values import Value
+
+_FUSED_ACTIVATIONS: dict[str, Callable[..., Operand]] = {
+    "Clip": each.clip,
+    "HardSigmoid": each.hard_sigmoid,
+    "LeakyRelu": each.leaky_relu,
+    "Relu": each.relu,
+    "Sigmoid": each.sigmoid,
+    "Softplus": each.softplus,
+    "Tanh": each.tanh,
+}
+
+
+@means("com.microsoft.FusedConv")
+def _fused_conv(
+    *inputs: Value | None, activation: str, activation_params: Sequence[float] = (), **window: Any
+) -> Operand:
+    sums = total([MEANINGS["Conv"][1](*inputs[:3], **window), *inputs[3:]])
+    return _activated(sums, activation, activation_params)
+
+
+@means("com.microsoft.FusedGemm")
+def _fused_gemm(*inputs: Value | None, activation: str, **how: Any) -> Operand:
+    parameters = [how.pop(key) for key in ("activation_alpha", "activation_beta") if key in how]
+    return _activated(MEANINGS["Gemm"][1](*inputs, **how), activation, parameters)
+
+
+def _activated(x: Operand, name: str, parameters: Sequence[float]) -> Operand:
+    require_choice("activation", name, _FUSED_ACTIVATIONS)
+    return _FUSED_ACTIVATIONS[name](x, *parameters)
+
+
+@means("com.microsoft.FusedMatMul")
+def _fused_matmul(a: Value, b: Value, *, alpha: float = 1.0, **flags: int) -> Operand:
+    def arranged(x: Operand, side: str) -> Operand:
+        if flags.get(f"transBatch{side}"):
+            x = movement.transpose(x, [*range(1, x.ndim - 1), 0, -1])
+        if flags.get(f"trans{side}") and x.ndim > 1:
+            x = movement.transpose(x, [*range(x.ndim - 2), -1, -2])
+        return x
+
+    return each.mul(products.matmul(arranged(a, "A"), arranged(b, "B")), alpha)
+
+
+@means("com.microsoft.Gelu", "com.microsoft.BiasGelu")
+def _bias_gelu(*terms: Operand) -> Operand:
+    return each.gelu(total(terms))
+
+
+@means("com.microsoft.FastGelu")
+def _fast_gelu(*terms: Operand | None) -> Operand:
+    return each.gelu(total(terms), "tanh")
+
+
+@means("com.microsoft.QuickGelu")
+def _quick_gelu(x: Value, *, alpha: float = 1.702) -> Operand:
+    return each.swish(x, alpha)
+
+
+@means("com.microsoft.SkipLayerNormalization")
+def _skip_layer_norm(
+    x: Value,
+    skip: Value,
+    scale: Value,
+    shift: Value | None = None,
+    bias: Value | None = None,
+    *,
+    outputs: Sequence[bool],
+    epsilon: float = 1e-12,
+    rms: bool = False,
+) -> list[Operand]:
+    if any(outputs[1:3]):
+        raise UsageError("its statistics are for training alone")
+    summed = total([x, bias, skip])
+    return [*reductions.normalize(summed, scale, shift, -1, epsilon, rms=rms), *[summed] * 3]
+
+
+@means("com.microsoft.SkipSimplifiedLayerNormalization")
+def _skip_rms_norm(*inputs: Any, outputs: Sequence[bool], **how: Any) -> list[Operand]:
+    x, skip, scale, *bias = inputs
+    return _skip_layer_norm(x, skip, scale, None, *bias, outputs=outputs, rms=True, **how)
+
+
+@means("com.microsoft.EmbedLayerNormalization")
+def _embed_layer_norm(
+    words: Value,
+    segments: Value | None,
+    word_table: Value,
+    place_table: Value,
+    segment_table: Value | None,
+    scale: Value,
+    shift: Value,
+    mask: Operand | None = None,
+    places: Operand | None = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 0,
+) -> list[Operand]:
+    """Its second output is the length of each sample, by the mask."""
+    places = places or creation.arange(0, words.shape[1])
+    lookups = (word_table, words), (place_table, places), (segment_table, segments)
+    summed = total([indexing.embedding(table, rows) for table, rows in lookups if table and rows])
+    lengths = reductions.reduce_sum(mask or creation.full(words.shape, 0, INT32), 1)
+    return [reductions.layer_norm(summed, scale, shift, epsilon=epsilon), lengths, summed]
+
+
+@means("com.microsoft.QEmbedLayerNormalization")
+def _embed_bytes(words: Value, segments: Value | None, *rest: Any, **how: Any) -> list[Operand]:
+    codings = zip(rest[:5], rest[6:11], rest[11:], strict=True)
+    tables = [coding[0] and quantization.dequantize(*coding) for coding in codings]
+    inputs: list[Any] = [words, segments, *tables, rest[5]]
+    return _embed_layer_norm(*inputs, **how)
+
+
+@means("com.microsoft.MatMulNBits")
+def _matmul_of_bits(
+    x: Value,
+    packed: Value,
+    scales: Value,
+    zeros: Operand | None = None,
+    groups: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+    weight_prepacked: int = 0,
+) -> Operand:
+    if groups or weight_prepacked:
+        raise UnsupportedError("musasim lacks this operator's g_idx and weight_prepacked")
+    by_block = (N, -(-K // block_size), 1)
+    codes = movement.reshape(_unpacked(packed, N, bits), (*by_block[:2], block_size))
+    if zeros is None:
+        zeros = creation.full(by_block, 1 << (bits - 1), UINT8)
+    elif zeros.dtype == UINT8:
+        zeros = movement.slice_(_unpacked(zeros, N, bits), [0], [by_block[1]], [1])
+
+    def real(code: Expr, scale: Expr, zero: Expr) -> Expr:
+        return (ex.cast(code, scale.dtype) - ex.cast(zero, scale.dtype)) * scale
+
+    coding = (movement.reshape(given, by_block) for given in (scales, zeros))
+    weights = movement.flatten(each.combine(real, codes, *coding))
+    return products.gemm(x, movement.slice_(weights, [0], [K], [1]), bias, transpose_b=True)
+
+
+def _unpacked(packed: Operand, rows: int, bits: int) -> Operand:
+    """A byte for each code. The first is in a byte's lowest bits."""
+    require_choice("width in bits", str(bits), ("2", "4", "8"))
+    shifted = each.right_shift(
+        movement.reshape(packed, (rows, -1, 1)), np.arange(0, 8, bits, dtype=UINT8)
+    )
+    return movement.flatten(each.bitwise_and(shifted, (1 << bits) - 1))
+
+
+@means("com.microsoft.MatMulIntegerToFloat")
+def scaled_matmul(a: Operand, b: Value, a_scale: Operand, b_scale: Value, *rest: Any) -> Operand:
+    a_zero, b_zero, bias = (*rest, None, None, None)[:3]
+    sums = each.cast(products.matmul(a, b, a_zero, b_zero), FLOAT32)
+    return total([each.mul(sums, each.mul(a_scale, b_scale)), bias])
+
+
+@means("com.microsoft.DynamicQuantizeMatMul")
+def _dynamic_matmul(x: Value, b: Value, b_scale: Value, *rest: Value | None) -> Operand:
+    a, a_scale, a_zero = quantization.dynamic_quantize(x)
+    return scaled_matmul(a, b, a_scale, b_scale, a_zero, *rest)
+
+
+def _on_real_values(function: Any) -> Any:
+    """An operator on groups of (values, scale, zero point), then the result's scale and zero."""
+
+    def meaning(*inputs: Any, channels_last: int = 0, **attributes: Any) -> Operand:
+        groups = (len(inputs) - 1) // 3
+        scale_and_zero = inputs[3 * groups :]
+        real = [quantization.dequantize(*inputs[3 * n : 3 * n + 3]) for n in range(groups)]
+        if channels_last:
+            real = [movement.transpose(x, (0, -1, *range(1, x.ndim - 1))) for x in real]
+        result = function(*real, **attributes)
+        if channels_last:
+            result = movement.transpose(result, (0, *range(2, result.ndim), 1))
+        return quantization.quantize(result, *scale_and_zero, dtype=inputs[0].dtype)
+
+    return meaning
+
+
+for _name in ("Add", "Mul", "Sigmoid", "LeakyRelu", "AveragePool", "GlobalAveragePool"):
+    means(f"com.microsoft.QLinear{_name}")(_on_real_values(MEANINGS[_name][1]))
+means("com.microsoft.QLinearSoftmax")(
+    _on_real_values(
+        lambda x, opset, axis=-1: MEANINGS["Softmax"][13 if opset >= 13 else 1](x, axis=axis)
+    )
+)
+for _name in ("QuantizeLinear", "DequantizeLinear"):
+    means(f"com.microsoft.{_name}")(MEANINGS[_name][1])
+
+
+@means("com.microsoft.QLinearConcat")
+def _quantized_concat(scale: Value, zero_point: Value, *groups: Value, axis: int) -> Any:
+    return _on_real_values(MEANINGS["Concat"][1])(*groups, scale, zero_point, axis=axis)
+
+
+@means("com.microsoft.QLinearWhere")
+def _quantized_where(condition: Value, *groups: Value) -> Any:
+    return _on_real_values(functools.partial(each.where, condition))(*groups)
+
+
+@means("com.microsoft.QGemm")
+def _quantized_gemm(*inputs: Any, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Operand:
+    a, a_scale, a_zero, b, b_scale, b_zero = inputs[:6]
+    bias, scale, zero_point = (*inputs[6:], None, None, None)[:3]
+    a, b = movement.transpose(a) if transA else a, movement.transpose(b) if transB else b
+    sums = each.cast(total([products.matmul(a, b, a_zero, b_zero), bias]), FLOAT32)
+    real = each.mul(sums, each.mul(each.mul(a_scale, b_scale), alpha))
+    return real if scale is None else quantization.quantize(real, scale, zero_point)
+
+
+def total(terms: Sequence[Operand | None]) -> Operand:
+    return functools.reduce(each.add, [term for term in terms if term is not None])
