@@ -55,9 +55,12 @@ def deliver(request: Request, far: SimQueuePair) -> Status:
     inbox = receive or (far.sink.next_receive(far) if far.sink and op in RECEIVED else None)
     status, place = find_target(request, far, inbox)
     if status:
-        if receive:
-            too_long = status is Status.REM_INV_REQ_ERR
-            _push_receive(far, _failed(far, receive.wr_id, _RECEIVER_SEES[too_long, op in SENDS]))
+        if inbox:
+            seen = _RECEIVER_SEES[status is Status.REM_INV_REQ_ERR, op in SENDS]
+            if receive:
+                _push_receive(far, _failed(far, receive.wr_id, seen))
+            elif far.sink:
+                far.sink.failure = seen
         if qp.reliable or op in SENDS:
             far.stop()
         return status if qp.reliable else SUCCESS

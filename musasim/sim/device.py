@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from musasim.hardware.faults import FaultKind
@@ -29,7 +30,7 @@ class SimDevice(Device):
         self.world = world = rank.world
         self.number = rank.first_device + ordinal
         self.streams: dict[SimStream, None] = {}
-        self.stream_numbers = itertools.count()
+        self.stream_numbers: Iterator[int] = itertools.count()
         chip = world.profile.gpu
         properties = DeviceProperties(
             name=chip.name,

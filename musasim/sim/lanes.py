@@ -66,12 +66,17 @@ class Progress:
             healthy = status is delivery.local_status(request) is Status.SUCCESS
             yield request, place if healthy else None
 
+    def survival(self) -> float:
+        return self.qp.retries.survival(self.pattern.op, self.pattern.size)
+
     def is_smooth(self) -> bool:
-        """Whether all that is left would go through with no retry or error."""
+        """Whether all that is left would go with no retry or error. UC and UD may lose it."""
         qp, far, faults = self.qp, self.qp.far, self.qp.world.faults
-        if far is None or qp.stopped or not qp.retries.peer_answers():
+        if far is None or qp.stopped or faults.strikes("cq_full", qp.nic.number):
             return False
-        if faults.strikes("cq_full", qp.nic.number) or (not qp.reliable and qp.retries.loss()):
+        if not self.survival():
+            return not delivery.local_status(self.request())
+        if not qp.retries.peer_answers():
             return False
         if self.pattern.op in RECEIVED and (
             far.sink is None
@@ -88,12 +93,18 @@ class Landing(NamedTuple):
 
     progress: Progress
     left: float
+    survival: float
     places: list[tuple[Request, delivery.Place]]
+    """Empty if no message survives."""
 
     @classmethod
     def of(cls, progress: Progress) -> Landing:
-        left = progress.left()
-        return cls(progress, left, [(r, place) for r, place in progress.places(left) if place])
+        left, survival = progress.left(), progress.survival()
+        places = progress.places(left) if survival else ()
+        return cls(progress, left, survival, [(r, place) for r, place in places if place])
+
+    def holds(self) -> bool:
+        return self.progress.survival() == self.survival and self.progress.is_smooth()
 
     def note_accesses(self) -> None:
         for request, place in self.places:
@@ -108,9 +119,26 @@ class Landing(NamedTuple):
     def apply(self, count: int, visible: float) -> None:
         """Make the next `count` requests take effect at once."""
         progress, qp = self.progress, self.progress.qp
-        far = cast(SimQueuePair, qp.far)
         if not count:
             return
+        arrived = count
+        if self.survival < 1:
+            arrived = int(count * self.survival + qp.world.chance.random())
+        if arrived:
+            self._deliver(arrived, visible)
+        progress.posted += count
+        progress.completed += count
+        qp.posted += count
+        qp.polled = qp.posted
+
+    def message(self) -> Message:
+        progress, pattern = self.progress, self.progress.pattern
+        gpus = progress.request().region.gpu, self.places[0][1][0].gpu if self.places else None
+        return progress.qp.message(pattern.op, pattern.size, gpus, pattern.inline)
+
+    def _deliver(self, count: int, visible: float) -> None:
+        progress, qp = self.progress, self.progress.qp
+        far = cast(SimQueuePair, qp.far)
         for index, (request, place) in enumerate(self.places[:count]):
             if not (request.region.storage.freed_at or place[0].storage.freed_at):
                 delivery.move(request, place, -(-(count - index) // progress.slots))
@@ -121,12 +149,3 @@ class Landing(NamedTuple):
         qp.task.clock = join(qp.task.clock, clock)
         if request.op in RECEIVED and far.sink:
             far.sink.take(far, count, visible, clock)
-        progress.posted += count
-        progress.completed += count
-        qp.posted += count
-        qp.polled = qp.posted
-
-    def message(self) -> Message:
-        request, (target, _) = self.places[0]
-        gpus, inline = (request.region.gpu, target.gpu), self.progress.pattern.inline
-        return request.qp.message(request.op, request.nbytes, gpus, inline)

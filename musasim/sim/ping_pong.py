@@ -125,12 +125,15 @@ class PingPong:
         horizon = min(world.faults.next_change(now - period), self._end) - now
         left = min(end._lane.left() for end in ends) - 1
         count = int(min(left, (self._lane.posted - 2) * growth, horizon / period - 1))
-        if count < 1 or not all(end._lane.is_smooth() for end in ends):
+        if count < 1 or not all(end._is_steady() for end in ends):
             return
         if count := self._until_a_loss(ends, count, period):
             for end in ends:
                 end._repeat(count, period)
             self._task.sleep(count * period)
+
+    def _is_steady(self) -> bool:
+        return self._lane.survival() == 1 and self._lane.is_smooth()
 
     def _until_a_loss(self, ends: list[PingPong], most: int, period: float) -> int:
         """How many of the next `most` round trips lose no packet. The one after them does."""
@@ -198,7 +201,7 @@ class PingPong:
         self._task.wake()
 
     def _limit(self) -> str | None:
-        if not self._lane.is_smooth():
+        if not self._is_steady():
             return None
         landing = Landing.of(self._lane)
         request, (_, address) = landing.places[0]

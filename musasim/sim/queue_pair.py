@@ -202,6 +202,8 @@ class SimQueuePair(QueuePair):
     def drop_requests(self) -> None:
         """Unreliable transports send into a dead link and think all is well."""
         nic, rate = self.nic, self.world.profile.nic.link_rate
+        if status := delivery.local_status(next(iter(self.outstanding))):
+            self.stop(status)
         for request in self.abandon_requests():
             start = max(nic.dropping_until, self._last_completion, self._engine.now)
             self._last_completion = nic.dropping_until = start + request.nbytes / rate

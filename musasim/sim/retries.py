@@ -6,8 +6,8 @@ import math
 from collections import deque
 from typing import TYPE_CHECKING
 
-from musasim.interface.verbs import RECEIVED, Status
-from musasim.sim.delivery import SUCCESS, deliver
+from musasim.interface.verbs import RECEIVED, Op, Status
+from musasim.sim.delivery import SUCCESS, deliver, local_status
 from musasim.sim.request import Request
 
 if TYPE_CHECKING:
@@ -73,6 +73,18 @@ class Retries:
         faults, qp = self._world.faults, self._qp
         return 1 - (1 - faults.loss(qp.nic.number)) * (1 - faults.loss((qp.far or qp).nic.number))
 
+    def survival(self, op: Op, nbytes: int) -> float:
+        """The share of such messages that arrive. Only a reliable queue pair sends them again."""
+        qp, faults = self._qp, self._world.faults
+        if qp.reliable:
+            return 1.0
+        if qp.far is None or not self.peer_answers():
+            return 0.0
+        if op in RECEIVED and faults.strikes("receiver_not_ready", qp.far.nic.number):
+            return 0.0
+        packets = max(1, math.ceil(nbytes / (qp.path.mtu or 1)))
+        return (1 - self.loss()) ** packets
+
     def _link_is_down(self) -> bool:
         faults, qp = self._world.faults, self._qp
         nics = qp.nic.number, (qp.far or qp).nic.number
@@ -85,25 +97,25 @@ class Retries:
             return False
         answers = self.peer_answers()
         if far is not None and answers and (request.op not in RECEIVED or self._is_ready(far)):
-            if qp.reliable or not self._world.faults.in_force or self._survives(request):
-                request.status = deliver(request, far)
-                self._refused = request.status is not SUCCESS
-        elif qp.reliable:
+            arrives = qp.reliable or not self._world.faults.in_force or self._survives(request)
+            request.status = deliver(request, far) if arrives else local_status(request)
+        elif not qp.reliable:
+            request.status = local_status(request)
+        else:
             if far is None or not answers:
                 self._await_timeout()
                 return False
             if self._refusals < qp.path.rnr_retries or qp.path.rnr_retries == _FOR_EVER:
                 self._await_receiver(far, request)
                 return False
-            request.status, self._refused = Status.RNR_RETRY_EXC_ERR, True
-        self._refusals = 0
+            request.status = Status.RNR_RETRY_EXC_ERR
+        self._refused, self._refusals = request.status is not SUCCESS, 0
         if request in qp.outstanding:
             qp.delivered(request)
         return True
 
     def _survives(self, request: Request) -> bool:
-        packets = max(1, math.ceil(request.nbytes / (self._qp.path.mtu or 1)))
-        return bool(self._world.chance.random() < (1 - self.loss()) ** packets)
+        return self._world.chance.random() < self.survival(request.op, request.nbytes)
 
     def _is_ready(self, far: SimQueuePair) -> bool:
         if self._world.faults.strikes("receiver_not_ready", far.nic.number):

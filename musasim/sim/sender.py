@@ -30,6 +30,7 @@ class Sender:
         self._solved: list[SolvedStream] = []
         self._past: list[SolvedStream] = []
         self._single_completions: list[float] = []
+        self._in_flight = 0
         self._failure: Completion | None = None
         self._smooth: bool | None = None
         self._stopping = False
@@ -69,7 +70,7 @@ class Sender:
         self._past += self._solved
         self._solved = []
         lanes = [lane for lane in self._lanes.values() if lane.left() and not self._stopping]
-        idle = all(lane.posted == lane.completed for lane in self._lanes.values())
+        idle = not self._in_flight
         if self._smooth is None or idle:
             self._smooth = all(lane.is_smooth() for lane in lanes)
         if not self._smooth:
@@ -118,15 +119,16 @@ class Sender:
         return posts, completions.astype(np.float64), counts.astype(np.int64)
 
     def _solve(self, lanes: list[Progress]) -> None:
-        groups: dict[Message, list[Landing]] = defaultdict(list)
+        groups: dict[tuple[Message, float], list[Landing]] = defaultdict(list)
         for landing in map(Landing.of, lanes):
-            groups[landing.message()].append(landing)
-        self._solved = [SolvedStream(self._pattern, *group) for group in groups.items()]
+            groups[landing.message(), landing.survival].append(landing)
+        self._solved = [SolvedStream(self._pattern, key[0], group) for key, group in groups.items()]
 
     def _fill_windows(self, lanes: list[Progress]) -> None:
         for lane in lanes:
             room = self._pattern.depth - lane.posted + lane.completed
             for _ in range(int(min(room, lane.left()))):
+                self._in_flight += 1
                 lane.post()
 
     def _completed(self, completion: Completion, clock: Clock) -> None:
@@ -134,16 +136,19 @@ class Sender:
             self._failure = self._failure or completion
         else:
             self._lanes[completion.qp_number].completed += 1
+            self._in_flight -= 1
             self._task.clock = join(self._task.clock, clock)
             if self._pattern.keeps_stamps:
                 self._single_completions.append(self._world.engine.now)
+            if self._smooth and self._in_flight:
+                # The rest will be solved, once these have all completed.
+                return
         self.news = True
         self._task.wake()
 
     def _review(self) -> None:
         self._smooth = None
-        lanes = self._lanes.values()
-        if self._solved and not all(lane.is_smooth() for lane in lanes if lane.left()):
+        if not all(solved.holds() for solved in self._solved):
             self._halt()
         self.news = True
         self._task.wake()

@@ -24,6 +24,8 @@ class Sink:
         self._task = next(iter(self._inboxes)).task
         self._posted_after = self.clock = self._task.clock
         self.count = 0
+        self.failure = Status.WR_FLUSH_ERR
+        """What its receives end with, if a queue pair stops."""
         self.first = math.inf
         self.last = 0.0
         self.arriving: dict[Callable[[], float], float] = {}
@@ -68,17 +70,12 @@ class Sink:
         self.clock = join(self.clock, clock)
         self.expect_first(visible)
 
-    def is_broken(self) -> bool:
-        return any(qp.stopped for qp in self._inboxes)
-
     def raise_if_broken(self) -> None:
         for qp in self._inboxes:
             if qp.stopped:
                 qp.receive_cq.require_sound()
-                flushed = Completion(
-                    0, Status.WR_FLUSH_ERR, self._pattern.op, True, 0, None, qp.number
-                )
-                raise CompletionError(flushed, self.count, self.count)
+                failed = Completion(0, self.failure, self._pattern.op, True, 0, None, qp.number)
+                raise CompletionError(failed, self.count, self.count)
 
     def finish(self) -> None:
         """A pattern that runs by the clock leaves its receives posted, as on hardware."""

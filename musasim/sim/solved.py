@@ -23,7 +23,7 @@ class SolvedStream:
     """Lanes with the same kind of message, from the rank's present until they end or `halt`."""
 
     def __init__(self, pattern: StreamPattern, message: Message, landings: list[Landing]) -> None:
-        qp = landings[0].progress.qp
+        qp, survival = landings[0].progress.qp, landings[0].survival
         self._world = world = qp.world
         self._task = qp.task
         self._landings = landings
@@ -32,6 +32,7 @@ class SolvedStream:
 
         connections = tuple(landing.progress.qp.connection for landing in landings)
         addresses = [(r.address, place[1]) for landing in landings for r, place in landing.places]
+        addresses = addresses or [(0, 0)] * len(landings)
         self._cost = cost = mean_cost(world.topology, message, connections, addresses)
         window = Window(
             lanes=len(landings),
@@ -44,7 +45,9 @@ class SolvedStream:
         )
         self.time = stream_time(world.topology, message, cost, window)
         pace = self.time.busy / (window.lanes * window.iterations)
-        claim = world.network.claim(cost.demands, pace, share_weight(message, len(landings)))
+        # Messages that are all lost leave at their own pace, even into a dead link.
+        demands = cost.demands if survival else {}
+        claim = world.network.claim(demands, pace, share_weight(message, len(landings)))
 
         self._flow = Flow(self._served)
         self._flowing = False
@@ -58,9 +61,10 @@ class SolvedStream:
 
         self._timer: Timer = world.engine.call_at(begins, begin)
         fars = (cast(SimQueuePair, landing.progress.qp.far) for landing in landings)
-        self._sinks = Counter(far.sink for far in fars if far.sink and pattern.op in RECEIVED)
+        received = survival and pattern.op in RECEIVED
+        self._sinks = Counter(far.sink for far in fars if far.sink and received)
         for sink, lanes in self._sinks.items():
-            sink.arriving[self.so_far] = lanes / len(landings)
+            sink.arriving[self.so_far] = survival * lanes / len(landings)
             sink.expect_first(begins + cost.pace + cost.outbound + self._completion_latency())
         for landing in landings:
             landing.progress.qp.solved = self
@@ -69,6 +73,10 @@ class SolvedStream:
     def so_far(self) -> float:
         """Messages that have been served, and are not yet in their lanes' counts."""
         return self._flow.done_at(self._world.engine.now) if self._landings else 0.0
+
+    def holds(self) -> bool:
+        """Whether its premises are still true."""
+        return all(landing.holds() for landing in self._landings)
 
     def halt(self) -> None:
         """Stop here. What has been served takes effect."""

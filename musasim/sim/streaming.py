@@ -122,7 +122,7 @@ class _Run:
         deadline = self._progress[1] + timeout
         if count != self._progress[0]:
             self._progress = count, now
-            # Only a solved stream moves without waking us, and whatever stops it does wake us.
+            # Only a smooth stream moves without waking us, and whatever stops it does wake us.
             return math.inf if now == deadline else now + timeout
         if now >= deadline:
             raise DeadlineError(

@@ -56,6 +56,8 @@ class World:
         self.chance = random.Random(int(seed))
         self.jitter = profile.host.jitter if seed else 0.0
         self.topology = Topology(profile, math.ceil(ranks / ranks_per_host), seed)
+        # Laid out now, so that a fabric that cannot exist is refused before any rank runs.
+        _ = self.topology.fabric
         self.engine = Engine(Trace() if trace else None, self._starved_senders)
         self.network = Network(self.engine, self.topology)
         self.directory = Directory(self.topology)

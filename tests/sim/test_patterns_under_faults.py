@@ -6,8 +6,16 @@ import numpy as np
 import pytest
 
 import musasim
-from musasim import Fault, Lane, Op, PingPongPattern, QpConfig, StreamPattern, Transport
-from tests.sim.traffic import Traffic, open_lanes, pattern_of, timed
+from musasim import Fault, Op, PingPongPattern, StreamPattern, Transport
+from tests.sim.traffic import (
+    Traffic,
+    gbps,
+    open_lanes,
+    pattern_of,
+    send_by_pattern,
+    send_one_by_one,
+    timed,
+)
 
 ACK_TIMEOUT = 4.096e-6 * 2**14
 
@@ -93,17 +101,43 @@ def test_a_long_stream_that_stalls_times_out_on_time(waiting):
     assert caught.value.code == pytest.approx(1002)
 
 
-def test_an_unreliable_stream_into_a_dead_link_is_no_faster_than_the_port():
-    size, iterations = 65536, 300
-    with musasim.open(sim="s5000", faults=[Fault("link_down", at=1e-6)]) as rank:
-        nic = rank.nic()
-        region, cq = nic.register(rank.alloc_host(size)), nic.completion_queue()
-        qps = [nic.queue_pair(cq, config=QpConfig(transport=Transport.UC)) for _ in range(2)]
-        for qp, other in zip(qps, reversed(qps), strict=True):
-            qp.connect(other.address)
-        lanes = [Lane(qp, region, region.remote) for qp in qps]
-        result = nic.stream(
-            StreamPattern(op=Op.WRITE, size=size, lanes=lanes, iterations=iterations)
-        )
-    assert result.sent == 2 * iterations
-    assert 8 * size * result.sent / result.send_seconds == pytest.approx(390e9, abs=10e9)
+@pytest.mark.parametrize("send", [send_by_pattern, send_one_by_one])
+def test_an_unreliable_stream_into_a_dead_link_is_no_faster_than_the_port(send):
+    traffic = Traffic(size=65536, qps=16, iterations=30, transport=Transport.UC)
+    assert 360 < gbps(traffic, send=send, faults=[Fault("link_down", at=1e-6)]) < 400
+
+
+@pytest.mark.parametrize(
+    ("fault", "arriving"),
+    [
+        (Fault("packet_loss", host=0, probability=0.01), 0.99**8),
+        (Fault("link_down", host=0, at=30, duration=25), 0.75),
+        (Fault("receiver_not_ready", at=30, duration=50), 0.5),
+    ],
+)
+def test_a_long_unreliable_stream_loses_its_share(fault, arriving):
+    def program(rank):
+        with ExitStack() as stack:
+            lanes = open_lanes(stack, rank, 1 - rank.index, Traffic(transport=Transport.UC))
+            ends = {"sends": rank.index == 0, "receives": rank.index == 1}
+            pattern = StreamPattern(op=Op.SEND, size=8192, lanes=lanes, duration=100, **ends)
+            result = lanes[0].qp.nic.stream(pattern, ready=rank.barrier)
+            rank.barrier()
+            return result
+
+    sender, receiver = musasim.run(program, 2, sim="s5000", faults=[fault])
+    assert receiver.received / sender.sent == pytest.approx(arriving, rel=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["link_down", "receiver_not_ready"])
+def test_messages_that_are_lost_still_need_their_own_memory(kind):
+    faults = [Fault(kind, at=1e-3, host=0 if kind == "link_down" else 1)]
+    faults.append(Fault("gpu_lost", at=2e-3, host=0))
+    with pytest.raises(musasim.CompletionError, match="LOC_PROT_ERR"):
+        timed(Traffic(op=Op.SEND, iterations=5000, transport=Transport.UC), faults=faults)
+
+
+def test_a_receiving_pattern_reports_its_own_failure():
+    with pytest.raises(musasim.CompletionError) as caught:
+        timed(Traffic(op=Op.SEND, iterations=20000), faults=[Fault("gpu_lost", at=2e-3, host=1)])
+    assert caught.value.completion.status is musasim.Status.LOC_PROT_ERR

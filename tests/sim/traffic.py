@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 import musasim
-from musasim import Lane, Op, QpConfig, StreamPattern
+from musasim import Lane, Op, QpConfig, StreamPattern, Transport
 
 RECEIVED = (Op.SEND, Op.WRITE_IMM)
 
@@ -18,6 +18,7 @@ class Traffic:
     signal_every: int = 1
     iterations: int = 1000
     gpu: bool = True
+    transport: Transport = Transport.RC
 
     @property
     def bits(self):
@@ -32,9 +33,9 @@ def open_lanes(stack, rank, peer, traffic):
     region = nic.register(stack.enter_context(allocate(2 * size * qps)))
     remote = rank.exchange(peer, region.remote)
     cq = nic.completion_queue(qps * max(traffic.depth, traffic.iterations % 30000))
-    lanes = []
+    lanes, config = [], QpConfig(transport=traffic.transport, send_depth=traffic.depth)
     for index in range(qps):
-        qp = nic.queue_pair(cq, config=QpConfig(send_depth=traffic.depth))
+        qp = nic.queue_pair(cq, config=config)
         rank.connect(qp, peer)
         out, into = (slice(n * size, (n + 1) * size) for n in (index, qps + index))
         lanes.append(Lane(qp, region[out], remote[into], region[into]))

@@ -17,6 +17,7 @@ from musasim.hardware.profile import Profile
 from musasim.interface.channel import Channel
 from musasim.interface.errors import MusasimError, UsageError
 from musasim.interface.rank import Rank
+from musasim.perf.perftest.errors import PerftestError
 from musasim.perf.perftest.layout import Layout, Shape, shape
 from musasim.perf.perftest.observer import Observer
 from musasim.perf.perftest.parsing import parse
@@ -87,10 +88,13 @@ def play_both_ends(settings: Settings, observer: Observer, options: launch.Optio
     # The times are the same without the bytes, which can be many gigabytes.
     options = {"timing_only": not settings.needs_bytes, **options}
     try:
-        return launch.run(end, ranks=2, **options)[CLIENT]
+        rows: list[Row] | None = launch.run(end, ranks=2, **options)[CLIENT]
     except MusasimError as error:
         _name_the_end(error)
         raise
+    if rows is None:
+        raise PerftestError("a rank_dead fault of the profile ended the client")
+    return rows
 
 
 def _name_the_end(error: MusasimError) -> None:

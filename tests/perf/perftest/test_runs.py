@@ -146,6 +146,16 @@ def test_a_peer_that_dies_in_the_run(line, dead):
     assert "peer" in str(error)
 
 
+def test_both_ends_may_die():
+    faults = [Fault("rank_dead", at=1e-3, rank=rank) for rank in (0, 1)]
+    assert "rank_dead" in str(failure("ib_write_bw", faults=faults))
+
+
+def test_an_impossible_fabric_is_not_blamed_on_the_peer():
+    with pytest.raises(musasim.UsageError, match="failed_uplinks"):
+        rows("ib_read_lat -z", overrides={"fabric.failed_uplinks": 1000})
+
+
 def test_align_removes_the_cost_of_odd_sizes():
     line = "ib_write_bw -s 7408 -q 4 --use_musa=0"
     assert rows(f"{line} --align")[0].gbps > 1.2 * rows(line)[0].gbps
