@@ -46,6 +46,7 @@ def environment(machine: Machine, cache: Path, log: Path | None = None) -> dict[
     variables.setdefault("PATH", os.defpath)
     for name, folder in [
         ("PATH", home / "bin"),
+        ("CPATH", home / "include"),
         ("LIBRARY_PATH", home / "lib"),
         ("LD_LIBRARY_PATH", verbs),
         ("LD_LIBRARY_PATH", home / "lib"),

@@ -19,7 +19,17 @@ from musasim.emu.mcc.tools import CompileFailure, Toolkit, run
 
 SOURCES = Path(__file__).parent
 OLDEST_GCC = 11
-_SOURCE_FOLDERS = ("device", "driver", "include", "mcc", "runtime", "verbs")
+_SOURCE_FOLDERS = ("cmake", "device", "driver", "include", "mcc", "runtime", "verbs")
+_SOURCE_SUFFIXES = (".h", ".hpp", ".cpp", ".py", ".txt")
+# The vendor spreads over these headers what we keep in one.
+_OTHER_HEADER_NAMES = {
+    "musa_runtime.h": (
+        *("builtin_types.h", "device_atomic_functions.h", "device_functions.h"),
+        *("device_launch_parameters.h", "driver_functions.h", "driver_types.h", "host_defines.h"),
+        *("math_functions.h", "musa_profiler_api.h", "vector_functions.h"),
+    ),
+    "cooperative_groups.h": ("cooperative_groups/reduce.h", "cooperative_groups/scan.h"),
+}
 _LIBRARY_FLAGS = [
     *("-std=gnu++17", "-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden", "-pthread"),
     "-U_FORTIFY_SOURCE",
@@ -68,7 +78,7 @@ def _source_files() -> Iterator[Path]:
     yield Path(__file__)
     for folder in _SOURCE_FOLDERS:
         for parent, _, names in sorted(os.walk(SOURCES / folder)):
-            sources = (name for name in names if name.endswith((".h", ".hpp", ".cpp", ".py")))
+            sources = (name for name in names if name.endswith(_SOURCE_SUFFIXES))
             yield from (Path(parent, name) for name in sorted(sources))
 
 
@@ -155,6 +165,8 @@ def _build_toolkit(toolkit: Toolkit, python: str) -> None:
     plain_names = [f"-Wl,--defsym={name}={name}_v2" for name in renamed]
     _link(toolkit, "libmusa.so.1", objects["driver"], objects["scheduler"], *plain_names, "-ldl")
     _link(toolkit, "libmusart.so.4", objects["runtime"], f"-L{toolkit.lib}", "-lmusa")
+    for other_name in ("libmusart.so.5", "libmusart_static.so"):
+        (toolkit.lib / other_name).symlink_to("libmusart.so.4")
 
 
 def _lay_out(toolkit: Toolkit, python: str) -> None:
@@ -164,6 +176,8 @@ def _lay_out(toolkit: Toolkit, python: str) -> None:
     (home / "lib64").symlink_to("lib")
     no_bytecode = shutil.ignore_patterns("__pycache__")
     shutil.copytree(SOURCES / "include", toolkit.include)
+    _add_other_header_names(toolkit)
+    _add_cmake_packages(home / "cmake")
     shutil.copytree(SOURCES / "mcc", toolkit.support / "mcc", ignore=no_bytecode)
     (toolkit.support / "exports.map").write_text(image.EXPORT_NOTHING)
     for architecture in WARP_SIZES:
@@ -176,6 +190,21 @@ def _lay_out(toolkit: Toolkit, python: str) -> None:
     launcher.write_text(f'#!/bin/sh\nexec {shlex.join([python, "-I", "-S", "-c", start])} "$@"\n')
     launcher.chmod(0o755)
     run(launcher, "--version")  # leaves its bytecode, for those who may only read the cache
+
+
+def _add_other_header_names(toolkit: Toolkit) -> None:
+    for header, names in _OTHER_HEADER_NAMES.items():
+        for name in names:
+            (toolkit.include / name).parent.mkdir(exist_ok=True)
+            (toolkit.include / name).write_text(f"#include <{header}>\n")
+
+
+def _add_cmake_packages(folder: Path) -> None:
+    """A project that adds this folder to its module path gets Find*; any other finds *Config."""
+    folder.mkdir()
+    for package in ("MUSA", "MUSAToolkit"):
+        for name in (f"Find{package}.cmake", f"{package}Config.cmake"):
+            shutil.copyfile(SOURCES / "cmake" / "package.txt", folder / name)
 
 
 def _compile(toolkit: Toolkit, name: str, level: str, sources: list[Path]) -> None:

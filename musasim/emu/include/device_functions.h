@@ -1,2 +1,0 @@
-/* Programs include this for the device functions. */
-#include "musa_runtime.h"

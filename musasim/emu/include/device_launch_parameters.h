@@ -1,2 +1,0 @@
-/* Programs include this for threadIdx and its kin. */
-#include "musa_runtime.h"

@@ -1,2 +1,0 @@
-/* Programs include this for the runtime's types. */
-#include "musa_runtime.h"
