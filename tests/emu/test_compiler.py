@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import pytest
@@ -36,24 +37,62 @@ int main(void) {
     return 0;
 }
 """
+CMAKE_PROJECT = """
+cmake_minimum_required(VERSION 3.10)
+project(example LANGUAGES C CXX)
+list(APPEND CMAKE_MODULE_PATH /usr/local/musa/cmake)
+find_package(MUSA REQUIRED)
+find_package(MUSAToolkit REQUIRED)
+set(MUSA_MCC_FLAGS -O2 "-Werror --offload-arch=mp_31")
+musa_include_directories(headers)
+set_source_files_properties(greet.cpp PROPERTIES MUSA_SOURCE_PROPERTY_FORMAT OBJ)
+musa_add_library(kernels STATIC scale.mu greet.cpp)
+target_compile_definitions(kernels PRIVATE OFFSET=1)
+add_executable(program main.c)
+target_link_libraries(program PRIVATE kernels MUSA::musart)
+"""
 
 
-def test_a_project_of_several_files_builds_with_ordinary_flags(emulation, tmp_path):
-    folder = tmp_path / "a folder's name"
+def write_project(folder):
     (folder / "headers").mkdir(parents=True)
     (folder / "headers" / "scale.h").write_text("#define FACTOR 6\n")
     for name, text in {"scale.mu": LIBRARY, "greet.cpp": GREETER, "main.c": MAIN}.items():
         (folder / name).write_text(text)
+    return folder
+
+
+def test_a_project_of_several_files_builds_with_ordinary_flags(emulation, tmp_path):
+    folder = write_project(tmp_path / "a folder's name")
     script = """
         mcc -O2 -std=c++14 -fPIC -shared -I headers -DOFFSET=1 scale.mu -o libscale.so -lmusart
-        mcc -x musa -mtgpu --musa-path="$MUSA_HOME" -g -Wall -Wextra -Werror -MMD -c greet.cpp
-        gcc -std=c99 -Wall -Werror -I"$MUSA_HOME/include" main.c greet.o -L. -lscale \
-            -L"$MUSA_HOME/lib" -lmusart -Wl,-rpath,'$ORIGIN' -o program
+        mcc -x musa -mtgpu --musa-path="$MUSA_HOME" -g -Wall -Wextra -Werror -MMD -c greet.cpp \
+            -arch mp_31 -Od3 -fgpu-rdc -fno-slp-vectorize -Wshorten-64-to-32 -Wshadow
+        gcc -std=c99 -Wall -Werror main.c greet.o -L. -lscale \
+            -L/usr/local/musa/lib -lmusart -Wl,-rpath,'$ORIGIN' -o program
         ./program
     """
     done = emulation.check("sh", "-ec", script, cwd=folder)
     assert (done.stdout, done.stderr) == ("thread 0; thread 1; 43 on MTT S5000\n", "")
     assert (folder / "greet.d").read_text().startswith("greet.o: greet.cpp")
+
+
+@pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
+def test_cmake_finds_the_toolkit_and_follows_a_changed_header(emulation, tmp_path):
+    folder = write_project(tmp_path / "a folder")
+    (folder / "CMakeLists.txt").write_text(CMAKE_PROJECT)
+    emulation.check("cmake", "-B", "build", cwd=folder)
+    for factor in (6, 2):
+        (folder / "headers" / "scale.h").write_text(f"#define FACTOR {factor}\n")
+        emulation.check("cmake", "--build", "build", cwd=folder)
+        assert f" {7 * factor + 1} on " in emulation.check(folder / "build" / "program").stdout
+
+
+@pytest.mark.parametrize(
+    ("card", "warp_size"), [(31, 32), pytest.param(22, 128, marks=pytest.mark.slow)]
+)
+def test_the_idioms_of_published_programs_work(emulation, card, warp_size):
+    program = emulation.build("idioms.mu", f"--offload-arch=mp_{card}")
+    assert emulation.check(program, warp_size=warp_size).stderr == ""
 
 
 def test_a_host_compiler_of_2011_reads_the_headers(emulation, tmp_path):
@@ -89,7 +128,12 @@ def test_the_cache_follows_content_and_not_the_folder(emulation, tmp_path):
         ("__global__ void k() {}\nvoid f() { k<<<1,\n1>>>(); \nbad; }", (), "bad.mu:4:"),
         ("__global__ void k(int *p { k<<<1, 1(; ", (), "bad.mu:1:"),
         ("__global__ void k(void **p) { musaMalloc(p, 4); }", (), "for the device: musaMalloc"),
-        ("__global__ void k(int &x) {}", (), "cannot take a reference"),
+        ("#include <mublas.h>", (), "has no vendor libraries"),
+        ("#include <thrust/sort.h>", (), "has no Thrust"),
+        ("musaTextureObject_t texture;", (), "has no textures"),
+        ('__global__ void k() { asm volatile("bar.sync 0;"); }', (), "has no inline assembly"),
+        ("__global__ void k() { k<<<1, 1>>>(); }", (), "has no launches from kernels"),
+        ("int code = musaGraphUpload(0, 0);", (), "has only part of the API"),
         ("__managed__ int x;", (), "use musaMallocManaged"),
         (
             "#include <mma.h>\nusing namespace mtmusa::wmma;\n"
@@ -98,7 +142,11 @@ def test_the_cache_follows_content_and_not_the_folder(emulation, tmp_path):
             "no fragment of this shape",
         ),
         ("", ("--offload-arch=sm_90",), "unknown architecture 'sm_90'"),
-        ("", ("-fgpu-rdc",), "has no -fgpu-rdc"),
+        (
+            "__device__ void elsewhere();\n__global__ void k() { elsewhere(); }",
+            ("-fgpu-rdc",),
+            "links no device code between files",
+        ),
         ("", ("absent.mu",), "no such file: 'absent.mu'"),
         ("", ("-o", "bad.mu"), "would replace the source"),
         ("", ("-I",), "-I needs a value"),

@@ -18,6 +18,7 @@ STOPPED = {
     "overrun_by_memset": rf"wrote 101 bytes at offset 0 of {ALLOCATION}: out of bounds",
     "library_overrun": rf"offset 4096 of {ALLOCATION}: out of bounds",
     "misaligned": rf"misaligned address: .*int4.* multiple of 16, .* offset 12 of {ALLOCATION}",
+    "variable_overrun": r"offset 4096 of device variable table \(4096 bytes .* an overrun",
     "static_shared_overrun": r"offset 16 of shared variable tile \(16 bytes\): out of bounds",
     "dynamic_shared_overrun": r"thread \(8,0,0\) .* of dynamic shared memory \(32 bytes\)",
     "local_overrun": r"overran a local array",
@@ -41,6 +42,7 @@ WRONG_RESULT = [
     "read_before_synchronising",
     "pinned_source_reused",
     "unordered_streams",
+    "unordered_graph_nodes",
 ]
 
 

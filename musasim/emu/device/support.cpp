@@ -1,5 +1,7 @@
 // Linked into every kernel image. Kernels are compiled with GCC's address and alignment
 // sanitizers in their call-out form; these are the functions that they call.
+#include <time.h>
+
 #include "emu/abi.h"
 #include "emu/narrow.h"
 
@@ -93,6 +95,13 @@ float __wrap_fminf(float a, float b) { return least(a, b); }
 float __wrap_fmaxf(float a, float b) { return greatest(a, b); }
 double __wrap_fmin(double a, double b) { return least(a, b); }
 double __wrap_fmax(double a, double b) { return greatest(a, b); }
+
+// Cycles of the 1.5 GHz clock that the card reports.
+clock_t __wrap_clock() {
+    timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (now.tv_sec * 1000000000ll + now.tv_nsec) / 2 * 3;
+}
 
 void __wrap___assert_fail(const char *condition, const char *, unsigned, const char *) {
     char message[512];

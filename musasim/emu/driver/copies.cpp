@@ -84,6 +84,27 @@ MUresult copy_later(const char *name, const Copy &copy, MUstream stream) {
     return api(name, [&] { queue_copy(copy, stream, false); });
 }
 
+std::pair<Side, uintptr_t> named_end(MUmemorytype type, const void *in_host, MUdeviceptr other) {
+    if (type == MU_MEMORYTYPE_HOST) return {Side::host, host(in_host)};
+    if (type == MU_MEMORYTYPE_DEVICE) return {Side::device, other};
+    require(type == MU_MEMORYTYPE_UNIFIED, "a memory type must be host, device or unified");
+    return {Side::either, other};
+}
+
+void queue_rows(const MUSA_MEMCPY2D *rows, MUstream stream, bool blocking) {
+    require(rows, "the description is null");
+    auto [target_side, target] = named_end(rows->dstMemoryType, rows->dstHost, rows->dstDevice);
+    auto [source_side, source] = named_end(rows->srcMemoryType, rows->srcHost, rows->srcDevice);
+    require(rows->Height < 2 || (rows->dstXInBytes + rows->WidthInBytes <= rows->dstPitch &&
+                                 rows->srcXInBytes + rows->WidthInBytes <= rows->srcPitch),
+            "a row is wider than its pitch");
+    for (size_t row = 0; row < rows->Height; ++row)
+        queue_copy({target_side, target + (rows->dstY + row) * rows->dstPitch + rows->dstXInBytes,
+                    source_side, source + (rows->srcY + row) * rows->srcPitch + rows->srcXInBytes,
+                    rows->WidthInBytes},
+                   stream, blocking);
+}
+
 template <class T>
 Span checked_elements(MUdeviceptr address, size_t count) {
     require(address % sizeof(T) == 0, "the address is not aligned to the element");
@@ -195,6 +216,14 @@ MUresult muMemcpyPeerAsync(MUdeviceptr target, MUcontext target_context, MUdevic
         live_context(target_context);
         queue_copy({Side::device, target, Side::device, source, bytes}, stream, false);
     });
+}
+
+MUresult muMemcpy2D(const MUSA_MEMCPY2D *copy) {
+    return api(__func__, [&] { queue_rows(copy, nullptr, true); });
+}
+
+MUresult muMemcpy2DAsync(const MUSA_MEMCPY2D *copy, MUstream stream) {
+    return api(__func__, [&] { queue_rows(copy, stream, false); });
 }
 
 MUresult muMemsetD8(MUdeviceptr target, unsigned char value, size_t count) {

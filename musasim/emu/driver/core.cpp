@@ -79,6 +79,7 @@ void explain(const char *call, const Refusal &refusal) {
 }  // namespace
 
 thread_local bool in_host_function = false;
+uint64_t api_calls = 0;
 
 const Settings &settings() {
     static const Settings &chosen = *new Settings{
@@ -143,6 +144,7 @@ MUresult guarded_call(const char *name, void (*call)(void *), void *body) {
     try {
         if (forked) refuse(MUSA_ERROR_NOT_INITIALIZED, "this process was forked after muInit");
         lock.lock();
+        ++api_calls;
         if (!initialised) refuse(MUSA_ERROR_NOT_INITIALIZED, "call muInit first");
         if (in_host_function)
             refuse(MUSA_ERROR_NOT_PERMITTED, "a host function must not call the driver");

@@ -58,6 +58,7 @@ T &output(T *pointer) {
 // One lock guards the whole driver, and is held while a kernel runs.
 std::recursive_mutex &driver_lock();
 extern thread_local bool in_host_function;
+extern uint64_t api_calls;
 MUresult guarded_call(const char *name, void (*call)(void *), void *body);
 
 template <class Body>

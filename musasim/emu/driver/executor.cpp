@@ -38,14 +38,37 @@ void note_use(const SharedVariable &variable, void *site) {
                      site);
 }
 
-// Within its own image a kernel may touch anything but the margins of shared variables.
+// Narrows a window to the part around the access that holds no device variable's margin.
+Window between_margins(Window window, uintptr_t address, size_t bytes, const char *verb,
+                       void *site) {
+    const std::vector<Margin> &margins = running_module().margins;
+    auto next = std::partition_point(margins.begin(), margins.end(),
+                                     [&](const Margin &margin) { return margin.end <= address; });
+    uintptr_t start = window.start, end = window.start + window.size;
+    if (next != margins.begin()) start = std::max(start, next[-1].end);
+    if (next == margins.end()) return {start, end - start};
+    if (address + bytes > next->start) {
+        AllocationRef variable = allocation_at(next->start - 1);
+        std::string place = variable ? format("offset %lu of %s", address - variable->start,
+                                              describe(*variable).c_str())
+                                     : format("%#lx", address);
+        kernel_fault(MUSA_ERROR_ILLEGAL_ADDRESS,
+                     format("%s %zu bytes at %s: out of bounds, an overrun", verb, bytes,
+                            place.c_str()),
+                     site);
+    }
+    return {start, std::min(end, next->start) - start};
+}
+
+// Within its own image a kernel may touch anything but the margins of variables.
 Window image_window(uintptr_t address, size_t bytes, const char *verb, void *site) {
     const Module &module = running_module();
     auto next = std::partition_point(module.shared.begin(), module.shared.end(),
                                      [&](auto &shared) { return shared.storage_end() <= address; });
     if (next == module.shared.end() || address < next->storage_start()) {
         uintptr_t start = next == module.shared.begin() ? module.base : next[-1].storage_end();
-        return {start, (next == module.shared.end() ? module.end : next->storage_start()) - start};
+        uintptr_t end = next == module.shared.end() ? module.end : next->storage_start();
+        return between_margins({start, end - start}, address, bytes, verb, site);
     }
     size_t size = usable_bytes(*next), offset = address - next->start;
     if (offset >= size || bytes > size - offset)
@@ -180,6 +203,7 @@ Services kernel_services() {
 void run_kernel(const Launch &launch) {
     Module &module = *launch.function.module;
     record("launch", launch.function.kernel->name);
+    provide_signal_stack();
     running_thread = pthread_self();
     running = &launch;
     std::fill(std::begin(windows), std::end(windows), Window{});

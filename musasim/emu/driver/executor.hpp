@@ -18,6 +18,8 @@ struct Launch {
 
 void run_kernel(const Launch &launch);
 Services kernel_services();
+// A kernel that has overflowed its stack needs another to be reported on.
+void provide_signal_stack();
 
 // Whether the calling thread is inside a kernel, which alone may call the next two.
 bool in_kernel();

@@ -1,112 +1,131 @@
-// Stream capture and graph replay.
+// Graphs, and their replay.
 #include <algorithm>
+#include <set>
 
 #include "streams.hpp"
 
 namespace musa_emu {
 namespace {
 
-using Graph = std::vector<Action>;
+struct Node {
+    std::vector<Action> actions;
+    std::vector<MUgraphNode> after;
+};
+// Handles grow, so this is the order in which the nodes were added.
+using Graph = std::map<MUgraphNode, Node>;
+// The nodes in the order in which they run.
+using Executable = std::vector<std::pair<MUgraphNode, std::vector<Action>>>;
 
 Handles<MUgraph, Graph> graphs("graph", MUSA_ERROR_INVALID_VALUE);
-Handles<MUgraphExec, Graph> executables("executable graph", MUSA_ERROR_INVALID_VALUE);
-auto &captures = immortal<std::vector<std::shared_ptr<Capture>>>();
+Handles<MUgraphExec, Executable> executables("executable graph", MUSA_ERROR_INVALID_VALUE);
 
-bool is_joined(const Capture &capture) {
-    Progress &seen = capture.members.front()->progress;
-    return std::all_of(capture.members.begin(), capture.members.end(),
-                       [&](const StreamRef &member) {
-                           return seen[member.get()] == member->progress[member.get()];
-                       });
+MUgraphNode new_node(Graph &graph, Node node) {
+    return graph.emplace(reinterpret_cast<MUgraphNode>(new_handle()), std::move(node)).first->first;
+}
+
+void require_nodes(const Graph &graph, const MUgraphNode *nodes, size_t count) {
+    require(nodes || !count, "the list of nodes is null");
+    for (size_t index = 0; index < count; ++index)
+        require(graph.count(nodes[index]), "a node is not in this graph");
+}
+
+void add_node(MUgraphNode *handle, Graph &graph, const MUgraphNode *after, size_t count,
+              std::vector<Action> actions) {
+    MUgraphNode &result = output(handle);
+    require_nodes(graph, after, count);
+    result = new_node(graph, {std::move(actions), {after, after + count}});
+}
+
+// Of the nodes that may run the newest goes first, so that a forgotten dependency shows.
+Executable put_in_order(const Graph &graph) {
+    std::multimap<MUgraphNode, MUgraphNode> followers;
+    std::map<MUgraphNode, size_t> awaited;
+    std::set<MUgraphNode, std::greater<>> runnable;
+    for (auto &[handle, node] : graph) {
+        for (MUgraphNode earlier : node.after) followers.emplace(earlier, handle);
+        if (!(awaited[handle] = node.after.size())) runnable.insert(handle);
+    }
+    Executable order;
+    while (!runnable.empty()) {
+        MUgraphNode handle = runnable.extract(runnable.begin()).value();
+        order.emplace_back(handle, graph.at(handle).actions);
+        for (auto [next, end] = followers.equal_range(handle); next != end; ++next)
+            if (!--awaited[next->second]) runnable.insert(next->second);
+    }
+    require(order.size() == graph.size(), "the graph has a cycle");
+    return order;
+}
+
+std::vector<Action> all_actions(const Executable &executable) {
+    std::vector<Action> all;
+    for (auto &[node, actions] : executable) all.insert(all.end(), actions.begin(), actions.end());
+    return all;
 }
 
 }  // namespace
 
-void refuse_in_capture(Capture &capture, MUresult code, const char *reason) {
-    capture.invalidated = true;
-    refuse(code, reason);
-}
-
-void forbid_during_capture() {
-    for (const auto &capture : captures) {
-        bool ours = pthread_equal(capture->thread, pthread_self());
-        if (capture->mode == MU_STREAM_CAPTURE_MODE_GLOBAL ||
-            (capture->mode == MU_STREAM_CAPTURE_MODE_THREAD_LOCAL && ours))
-            refuse_in_capture(*capture, MUSA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
-                              "only a relaxed capture allows this call");
-    }
-}
-
-void forbid_while_capturing(const Context &context, bool blocking_streams_only) {
-    for (const auto &capture : captures) {
-        for (const StreamRef &member : capture->members) {
-            if (member->context != &context) continue;
-            if (!blocking_streams_only)
-                refuse_in_capture(*capture, MUSA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
-                                  "one of the context's streams is being captured");
-            if (!(member->flags & MU_STREAM_NON_BLOCKING))
-                refuse_in_capture(*capture, MUSA_ERROR_STREAM_CAPTURE_IMPLICIT,
-                                  "the legacy stream would wait for a stream that is captured");
-        }
-    }
-}
-
-void add_to_capture(Stream &stream, Action action) {
-    if (stream.capture->invalidated) refuse(MUSA_ERROR_STREAM_CAPTURE_INVALIDATED);
-    stream.capture->actions.push_back(std::move(action));
-    ++stream.progress[&stream];
-}
-
-void end_capture(std::shared_ptr<Capture> capture) {
-    for (const StreamRef &member : capture->members) {
-        member->capture = nullptr;
-        member->progress.clear();
-    }
-    capture->members.clear();
-    capture->ended = true;
-    captures.erase(std::find(captures.begin(), captures.end(), capture));
+MUgraph graph_of_sequence(const std::vector<Action> &actions) {
+    auto graph = std::make_shared<Graph>();
+    std::vector<MUgraphNode> previous;
+    for (const Action &action : actions) previous = {new_node(*graph, {{action}, previous})};
+    return graphs.add(graph);
 }
 
 }  // namespace musa_emu
 
 using namespace musa_emu;
 
-MUresult muStreamBeginCapture(MUstream handle, MUstreamCaptureMode mode) {
+MUresult muGraphCreate(MUgraph *graph, unsigned flags) {
     return api(__func__, [&] {
-        StreamRef stream = find_stream(handle);
-        require(unsigned(mode) <= MU_STREAM_CAPTURE_MODE_RELAXED, "unknown capture mode");
-        if (stream->legacy)
-            refuse(MUSA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "the legacy stream cannot be captured");
-        if (stream->capture) refuse(MUSA_ERROR_ILLEGAL_STATE, "the stream is already captured");
-        stream->capture = std::make_shared<Capture>(Capture{mode, pthread_self(), {stream}});
-        captures.push_back(stream->capture);
+        require(!flags, "the flags must be 0");
+        MUgraph &result = output(graph);
+        result = graph_of_sequence({});
     });
 }
 
-MUresult muStreamEndCapture(MUstream handle, MUgraph *graph) {
+MUresult muGraphClone(MUgraph *clone, MUgraph original) {
     return api(__func__, [&] {
-        StreamRef stream = find_stream(handle);
-        std::shared_ptr<Capture> capture = stream->capture;
-        if (!capture) refuse(MUSA_ERROR_ILLEGAL_STATE, "the stream is not being captured");
-        if (capture->members.front() != stream)
-            refuse_in_capture(*capture, MUSA_ERROR_STREAM_CAPTURE_UNMATCHED,
-                              "the capture began in another stream");
-        bool joined = is_joined(*capture);
-        end_capture(capture);
-        if (graph) *graph = nullptr;
-        if (capture->invalidated) refuse(MUSA_ERROR_STREAM_CAPTURE_INVALIDATED);
-        if (!joined)
-            refuse(MUSA_ERROR_STREAM_CAPTURE_UNJOINED, "it must first wait for the forked streams");
-        if (graph) *graph = graphs.add(std::make_shared<Graph>(std::move(capture->actions)));
+        MUgraph &result = output(clone);
+        auto graph = std::make_shared<Graph>();
+        std::map<MUgraphNode, MUgraphNode> twins;
+        for (auto &[handle, node] : *graphs[original]) twins[handle] = new_node(*graph, node);
+        for (auto &[handle, node] : *graph)
+            for (MUgraphNode &earlier : node.after) earlier = twins[earlier];
+        result = graphs.add(graph);
     });
 }
 
-MUresult muStreamIsCapturing(MUstream handle, MUstreamCaptureStatus *status) {
+MUresult muGraphAddEmptyNode(MUgraphNode *node, MUgraph graph, const MUgraphNode *after,
+                             size_t count) {
+    return api(__func__, [&] { add_node(node, *graphs[graph], after, count, {}); });
+}
+
+MUresult muGraphAddChildGraphNode(MUgraphNode *node, MUgraph graph, const MUgraphNode *after,
+                                  size_t count, MUgraph child) {
+    return api("adding a node", [&] {
+        add_node(node, *graphs[graph], after, count, all_actions(put_in_order(*graphs[child])));
+    });
+}
+
+MUresult muGraphAddDependencies(MUgraph handle, const MUgraphNode *from, const MUgraphNode *to,
+                                size_t count) {
     return api(__func__, [&] {
-        std::shared_ptr<Capture> capture = find_stream(handle)->capture;
-        output(status) = !capture               ? MU_STREAM_CAPTURE_STATUS_NONE
-                         : capture->invalidated ? MU_STREAM_CAPTURE_STATUS_INVALIDATED
-                                                : MU_STREAM_CAPTURE_STATUS_ACTIVE;
+        Graph &graph = *graphs[handle];
+        require_nodes(graph, from, count);
+        require_nodes(graph, to, count);
+        for (size_t index = 0; index < count; ++index)
+            graph[to[index]].after.push_back(from[index]);
+    });
+}
+
+MUresult muGraphGetNodes(MUgraph handle, MUgraphNode *nodes, size_t *count) {
+    return api(__func__, [&] {
+        const Graph &graph = *graphs[handle];
+        size_t room = std::exchange(output(count), graph.size());
+        if (!nodes) return;
+        *count = std::min(room, graph.size());
+        auto next = graph.begin();
+        std::generate_n(nodes, room, [&] { return next == graph.end() ? nullptr : next++->first; });
     });
 }
 
@@ -117,7 +136,7 @@ MUresult muGraphInstantiateWithFlags(MUgraphExec *executable, MUgraph graph,
         current_context();
         require(!(flags & ~KNOWN_FLAGS), "invalid flags");
         MUgraphExec &result = output(executable);
-        result = executables.add(graphs[graph]);
+        result = executables.add(std::make_shared<Executable>(put_in_order(*graphs[graph])));
     });
 }
 
@@ -128,14 +147,38 @@ MUresult muGraphInstantiate(MUgraphExec *executable, MUgraph graph, MUgraphNode 
     return muGraphInstantiateWithFlags(executable, graph, 0);
 }
 
+MUresult muGraphExecUpdate(MUgraphExec handle, MUgraph graph, MUgraphNode *error_node,
+                           MUgraphExecUpdateResult *result) {
+    return api(__func__, [&] {
+        Executable &executable = *executables[handle], updated = put_in_order(*graphs[graph]);
+        if (error_node) *error_node = nullptr;
+        output(result) = MU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED;
+        // Programs try an update, and instantiate anew if it fails, so that is not explained.
+        if (updated.size() != executable.size()) refuse(MUSA_ERROR_GRAPH_EXEC_UPDATE_FAILURE);
+        for (size_t index = 0; index < updated.size(); ++index)
+            executable[index].second = std::move(updated[index].second);
+        *result = MU_GRAPH_EXEC_UPDATE_SUCCESS;
+    });
+}
+
+MUresult muGraphExecChildGraphNodeSetParams(MUgraphExec handle, MUgraphNode node, MUgraph child) {
+    return api("updating a node", [&] {
+        Executable &executable = *executables[handle];
+        auto found = std::find_if(executable.begin(), executable.end(),
+                                  [&](auto &entry) { return entry.first == node; });
+        require(found != executable.end(), "the node is not in the graph that was instantiated");
+        found->second = all_actions(put_in_order(*graphs[child]));
+    });
+}
+
 MUresult muGraphLaunch(MUgraphExec executable, MUstream handle) {
     return api(__func__, [&] {
-        std::shared_ptr<Graph> graph = executables[executable];
+        std::vector<Action> actions = all_actions(*executables[executable]);
         StreamRef stream = find_stream(handle);
         if (stream->capture)
             refuse_in_capture(*stream->capture, MUSA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
                               "a graph launch cannot be captured");
-        for (const Action &action : *graph) submit(stream, action);
+        for (Action &action : actions) submit(stream, std::move(action));
     });
 }
 

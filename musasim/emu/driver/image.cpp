@@ -129,6 +129,14 @@ void find_shared_variables(Module &module, const Symbols &symbols) {
     }
 }
 
+void find_margins(Module &module, const Symbols &symbols) {
+    for (auto &[name, symbol] : symbols)
+        if (name.rfind("musa_emu_margin_", 0) == 0)
+            module.margins.push_back({symbol.address, symbol.address + symbol.bytes});
+    std::sort(module.margins.begin(), module.margins.end(),
+              [](auto &a, auto &b) { return a.start < b.start; });
+}
+
 // The local static S of function F is named _ZZ<F>E<S>, where F's own symbol is _Z<F>, or, for a
 // C function, F without its leading length.
 void add_kernel(Module &module, const Symbols &symbols, const std::string &mark) {
@@ -182,8 +190,13 @@ std::string unpack_image(const void *image, size_t available) {
         at += sizeof header + header.bytes;
         available -= sizeof header + header.bytes;
     }
-    refuse(MUSA_ERROR_NO_BINARY_FOR_GPU, format("the card is mp_%d, and the image is for%s",
-                                                settings().card.architecture(), offered.c_str()));
+    int card = settings().card.architecture();
+    const char *other_card = offered.find("mp_22") != offered.npos   ? ", or use --warp-size 128"
+                             : offered.find("mp_31") != offered.npos ? ", or use --warp-size 32"
+                                                                     : "";
+    refuse(MUSA_ERROR_NO_BINARY_FOR_GPU,
+           format("the card is mp_%d, and the image is for%s; compile with --offload-arch=mp_%d%s",
+                  card, offered.c_str(), card, other_card));
 }
 
 std::shared_ptr<Module> load_module(std::string library, Context &context) {
@@ -206,6 +219,7 @@ std::shared_ptr<Module> load_module(std::string library, Context &context) {
     module->block_size = support_variable<Index>(symbols, "blockDim");
     module->grid_size = support_variable<Index>(symbols, "gridDim");
     find_shared_variables(*module, symbols);
+    find_margins(*module, symbols);
     for (auto &[name, symbol] : symbols) {
         size_t mark = name.rfind(KERNEL_MARK);
         if (mark != name.npos && mark + KERNEL_MARK.size() == name.size())

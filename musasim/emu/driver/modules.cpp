@@ -62,6 +62,16 @@ void require_fit(const Launch &launch) {
                    launch.dynamic_shared_bytes, kernel.dynamic_shared_limit, kernel.name.c_str()));
 }
 
+int resident_blocks(const Kernel &kernel, int block_size, size_t shared_bytes) {
+    if (unsigned(block_size) > kernel.max_threads() || shared_bytes > kernel.dynamic_shared_limit)
+        return 0;
+    int warp = settings().card.warp_size;
+    int threads = device_attribute(MU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR, 0);
+    int by_threads = threads / warp / ((block_size + warp - 1) / warp);
+    size_t shared = std::max<size_t>(1, shared_bytes + kernel.static_shared_bytes);
+    return std::min<int>(by_threads, MAX_SHARED_BYTES / shared);
+}
+
 std::string_view packed_arguments(void **extra) {
     const char *buffer = nullptr;
     const size_t *bytes = nullptr;
@@ -127,6 +137,11 @@ void unload_modules(const Context &context) {
 using namespace musa_emu;
 
 MUresult muModuleLoadData(MUmodule *module, const void *image) {
+    return load(__func__, module, image, SIZE_MAX);
+}
+
+// The options are for compiling text, which an image never is.
+MUresult muModuleLoadDataEx(MUmodule *module, const void *image, unsigned, MUjit_option *, void **) {
     return load(__func__, module, image, SIZE_MAX);
 }
 
@@ -221,20 +236,37 @@ MUresult muFuncSetAttribute(MUfunction handle, MUfunction_attribute attribute, i
     });
 }
 
+MUresult muFuncSetCacheConfig(MUfunction handle, MUfunc_cache preference) {
+    return api(__func__, [&] {
+        find_function(handle);
+        require(unsigned(preference) <= MU_FUNC_CACHE_PREFER_EQUAL, "unknown preference");
+    });
+}
+
 MUresult muOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, MUfunction handle, int block_size,
                                                      size_t shared_bytes) {
     return api(__func__, [&] {
         const Kernel &kernel = *find_function(handle).kernel;
         require(block_size > 0, "the block size must be positive");
-        int &result = output(blocks) = 0;
-        if (unsigned(block_size) > kernel.max_threads() ||
-            shared_bytes > kernel.dynamic_shared_limit)
-            return;
-        int warp = settings().card.warp_size;
-        int threads = device_attribute(MU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR, 0);
-        int by_threads = threads / warp / ((block_size + warp - 1) / warp);
-        size_t shared = std::max<size_t>(1, shared_bytes + kernel.static_shared_bytes);
-        result = std::min<int>(by_threads, MAX_SHARED_BYTES / shared);
+        output(blocks) = resident_blocks(kernel, block_size, shared_bytes);
+    });
+}
+
+// Suggests the largest block that fits, and enough of them to fill the device.
+MUresult muOccupancyMaxPotentialBlockSize(int *grid_size, int *block_size, MUfunction handle,
+                                          MUoccupancyB2DSize shared_for_block, size_t shared_bytes,
+                                          int block_limit) {
+    return api(__func__, [&] {
+        const Kernel &kernel = *find_function(handle).kernel;
+        const Card &card = settings().card;
+        int size = kernel.max_threads();
+        if (block_limit > 0) size = std::min(size, block_limit);
+        output(grid_size) = output(block_size) = 0;
+        for (; size > 0 && !*grid_size; size = (size - 1) / card.warp_size * card.warp_size) {
+            size_t shared = shared_for_block ? shared_for_block(size) : shared_bytes;
+            *grid_size = resident_blocks(kernel, size, shared) * card.processors;
+            if (*grid_size) *block_size = size;
+        }
     });
 }
 

@@ -15,6 +15,11 @@ struct SharedVariable {
     uintptr_t storage_end() const { return start + bytes + SHARED_MARGIN; }
 };
 
+// The room that mcc leaves after a device variable.
+struct Margin {
+    uintptr_t start, end;
+};
+
 struct Kernel {
     std::string name;  // readable
     void *entry;
@@ -34,6 +39,7 @@ struct Module {
     Index *thread_index, *block_index, *block_size, *grid_size;
     std::vector<SharedVariable> shared;  // by address
     const SharedVariable *dynamic_shared;
+    std::vector<Margin> margins;  // by address
     std::unordered_map<std::string, Kernel> kernels;  // by symbol
     std::unordered_map<std::string, AllocationRef> variables;
 

@@ -64,14 +64,16 @@ void on_trap(int number, siginfo_t *info, void *context) {
 
 }  // namespace
 
-void catch_stray_accesses() {
-    // A thread that has overflowed its stack needs another to report on.
+void provide_signal_stack() {
     stack_t existing;
     if (sigaltstack(nullptr, &existing) == 0 &&
         (existing.ss_flags & SS_DISABLE || existing.ss_size < SIGNAL_STACK_BYTES)) {
         stack_t ours{new char[SIGNAL_STACK_BYTES], 0, SIGNAL_STACK_BYTES};
         sigaltstack(&ours, nullptr);
     }
+}
+
+void catch_stray_accesses() {
     struct sigaction action{};
     action.sa_sigaction = on_trap;
     // A kernel's fault leaves the handler without returning, so nothing may stay blocked.

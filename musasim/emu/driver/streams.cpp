@@ -18,6 +18,20 @@ auto &all_streams = immortal<std::vector<StreamRef>>();
 // By context and thread; a context's legacy stream belongs to no thread.
 auto &default_streams = immortal<std::map<std::pair<const Context *, pthread_t>, StreamRef>>();
 
+struct HostFunction {
+    MUhostFn function;
+    void *data;
+
+    bool operator()() const {
+        if (process_is_ending) return true;
+        hide_device_memory();
+        in_host_function = true;
+        function(data);
+        in_host_function = false;
+        return true;
+    }
+};
+
 Point tail(const StreamRef &stream) { return {stream, stream->submitted}; }
 
 StreamRef new_stream(Context &context) {
@@ -111,6 +125,10 @@ Point submit(const StreamRef &stream, Action action, std::vector<Point> after) {
     }
     if (stream->legacy) forbid_while_capturing(*stream->context, true);
     add_implicit_order(*stream, after);
+    if (action.target<HostFunction>()) {
+        stream->last_host_function = stream->submitted + 1;
+        watch_for_idleness();
+    }
     stream->queue.push_back({std::move(action), std::move(after)});
     static uint64_t submissions = 0;
     stream->last_submission = ++submissions;
@@ -159,6 +177,11 @@ void close_streams(Context &context) {
     for (auto entry = default_streams.begin(); entry != default_streams.end();)
         entry = entry->second->destroyed ? default_streams.erase(entry) : std::next(entry);
     destroy_events(context);
+}
+
+void run_host_functions() {
+    for (const StreamRef &stream : all_streams) advance({stream, stream->last_host_function});
+    hide_device_memory();
 }
 
 void run_abandoned_work() {
@@ -233,13 +256,6 @@ MUresult muStreamQuery(MUstream handle) {
 MUresult muLaunchHostFunc(MUstream handle, MUhostFn function, void *data) {
     return api(__func__, [&] {
         require(function, "the function is null");
-        submit(find_stream(handle), [=] {
-            if (process_is_ending) return true;
-            hide_device_memory();
-            in_host_function = true;
-            function(data);
-            in_host_function = false;
-            return true;
-        });
+        submit(find_stream(handle), HostFunction{function, data});
     });
 }

@@ -45,7 +45,7 @@ struct Stream {
     int priority = 0;
     bool legacy = false, destroyed = false;
     std::deque<Work> queue;
-    uint64_t submitted = 0, completed = 0, polled = 0;
+    uint64_t submitted = 0, completed = 0, polled = 0, last_host_function = 0;
     uint64_t last_submission = 0;  // counted over all streams
     std::shared_ptr<Capture> capture;
     Progress progress;
@@ -65,6 +65,11 @@ void synchronize(Context &context);
 void close_streams(Context &context);
 void destroy_events(const Context &context);
 
+// Runs the queued host functions, and only the work that they wait for.
+void run_host_functions();
+// From now on, that is done whenever the program falls idle.
+void watch_for_idleness();
+
 // Runs what is still queued when the process ends, so that its faults are reported. Work that
 // would touch the program's own memory is skipped then.
 void run_abandoned_work();
@@ -76,5 +81,6 @@ void forbid_during_capture();
 void forbid_while_capturing(const Context &context, bool blocking_streams_only);
 void add_to_capture(Stream &stream, Action action);
 void end_capture(std::shared_ptr<Capture> capture);
+MUgraph graph_of_sequence(const std::vector<Action> &actions);
 
 }  // namespace musa_emu

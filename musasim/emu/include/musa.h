@@ -7,6 +7,9 @@
 
 #include "emu/driver_enums.h"
 
+/* Programs test for this, to learn whether the driver API is included. */
+#define __musa_musa_h__
+
 #define MUSA_VERSION 40305
 #define MUSAAPI
 #define MUSA_CB
@@ -34,6 +37,8 @@
 #define muMemcpyHtoDAsync muMemcpyHtoDAsync_v2
 #define muMemcpyDtoHAsync muMemcpyDtoHAsync_v2
 #define muMemcpyDtoDAsync muMemcpyDtoDAsync_v2
+#define muMemcpy2D muMemcpy2D_v2
+#define muMemcpy2DAsync muMemcpy2DAsync_v2
 #define muMemsetD8 muMemsetD8_v2
 #define muMemsetD16 muMemsetD16_v2
 #define muMemsetD32 muMemsetD32_v2
@@ -60,7 +65,9 @@ typedef struct MUevent_st *MUevent;
 typedef struct MUgraph_st *MUgraph;
 typedef struct MUgraphExec_st *MUgraphExec;
 typedef struct MUgraphNode_st *MUgraphNode;
+typedef struct MUarray_st *MUarray;
 typedef void (*MUhostFn)(void *data);
+typedef size_t (*MUoccupancyB2DSize)(int block_size);
 
 #define MU_IPC_HANDLE_SIZE 64
 typedef struct MUipcMemHandle_st {
@@ -70,6 +77,23 @@ typedef struct MUipcMemHandle_st {
 typedef struct MUuuid_st {
     char bytes[16];
 } MUuuid;
+
+/* Each end is in the field that its memory type names. The stand-in has no arrays. */
+typedef struct MUSA_MEMCPY2D_st {
+    size_t srcXInBytes, srcY;
+    MUmemorytype srcMemoryType;
+    const void *srcHost;
+    MUdeviceptr srcDevice;
+    MUarray srcArray;
+    size_t srcPitch;
+    size_t dstXInBytes, dstY;
+    MUmemorytype dstMemoryType;
+    void *dstHost;
+    MUdeviceptr dstDevice;
+    MUarray dstArray;
+    size_t dstPitch;
+    size_t WidthInBytes, Height;
+} MUSA_MEMCPY2D;
 
 #define MU_STREAM_LEGACY ((MUstream)1)
 #define MU_STREAM_PER_THREAD ((MUstream)2)
@@ -152,6 +176,8 @@ MUresult muMemcpyDtoHAsync(void *target, MUdeviceptr source, size_t bytes, MUstr
 MUresult muMemcpyDtoDAsync(MUdeviceptr target, MUdeviceptr source, size_t bytes, MUstream stream);
 MUresult muMemcpyPeerAsync(MUdeviceptr target, MUcontext target_context, MUdeviceptr source,
                            MUcontext source_context, size_t bytes, MUstream stream);
+MUresult muMemcpy2D(const MUSA_MEMCPY2D *copy);
+MUresult muMemcpy2DAsync(const MUSA_MEMCPY2D *copy, MUstream stream);
 MUresult muMemsetD8(MUdeviceptr target, unsigned char value, size_t count);
 MUresult muMemsetD16(MUdeviceptr target, unsigned short value, size_t count);
 MUresult muMemsetD32(MUdeviceptr target, unsigned value, size_t count);
@@ -182,14 +208,20 @@ MUresult muEventElapsedTime(float *milliseconds, MUevent start, MUevent end);
 
 MUresult muModuleLoad(MUmodule *module, const char *path);
 MUresult muModuleLoadData(MUmodule *module, const void *image);
+MUresult muModuleLoadDataEx(MUmodule *module, const void *image, unsigned option_count,
+                            MUjit_option *options, void **values);
 MUresult muModuleLoadFatBinary(MUmodule *module, const void *image);
 MUresult muModuleGetFunction(MUfunction *function, MUmodule module, const char *name);
 MUresult muModuleGetGlobal(MUdeviceptr *pointer, size_t *bytes, MUmodule module, const char *name);
 MUresult muModuleUnload(MUmodule module);
 MUresult muFuncGetAttribute(int *value, MUfunction_attribute attribute, MUfunction function);
 MUresult muFuncSetAttribute(MUfunction function, MUfunction_attribute attribute, int value);
+MUresult muFuncSetCacheConfig(MUfunction function, MUfunc_cache preference);
 MUresult muOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, MUfunction function,
                                                      int block_size, size_t shared_bytes);
+MUresult muOccupancyMaxPotentialBlockSize(int *grid_size, int *block_size, MUfunction function,
+                                          MUoccupancyB2DSize shared_for_block, size_t shared_bytes,
+                                          int block_limit);
 MUresult muLaunchKernel(MUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                         unsigned block_x, unsigned block_y, unsigned block_z,
                         unsigned shared_bytes, MUstream stream, void **parameters, void **extra);
@@ -197,10 +229,23 @@ MUresult muLaunchKernel(MUfunction function, unsigned grid_x, unsigned grid_y, u
 MUresult muStreamBeginCapture(MUstream stream, MUstreamCaptureMode mode);
 MUresult muStreamEndCapture(MUstream stream, MUgraph *graph);
 MUresult muStreamIsCapturing(MUstream stream, MUstreamCaptureStatus *status);
+MUresult muGraphCreate(MUgraph *graph, unsigned flags);
+MUresult muGraphClone(MUgraph *clone, MUgraph original);
+MUresult muGraphAddEmptyNode(MUgraphNode *node, MUgraph graph, const MUgraphNode *after,
+                             size_t count);
+MUresult muGraphAddChildGraphNode(MUgraphNode *node, MUgraph graph, const MUgraphNode *after,
+                                  size_t count, MUgraph child);
+MUresult muGraphAddDependencies(MUgraph graph, const MUgraphNode *from, const MUgraphNode *to,
+                                size_t count);
+MUresult muGraphGetNodes(MUgraph graph, MUgraphNode *nodes, size_t *count);
 MUresult muGraphInstantiate(MUgraphExec *executable, MUgraph graph, MUgraphNode *error_node,
                             char *log, size_t log_bytes);
 MUresult muGraphInstantiateWithFlags(MUgraphExec *executable, MUgraph graph,
                                      unsigned long long flags);
+MUresult muGraphExecUpdate(MUgraphExec executable, MUgraph graph, MUgraphNode *error_node,
+                           MUgraphExecUpdateResult *result);
+MUresult muGraphExecChildGraphNodeSetParams(MUgraphExec executable, MUgraphNode node,
+                                            MUgraph child);
 MUresult muGraphLaunch(MUgraphExec executable, MUstream stream);
 MUresult muGraphExecDestroy(MUgraphExec executable);
 MUresult muGraphDestroy(MUgraph graph);

@@ -114,23 +114,11 @@ musaError_t musaOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, Kernel *k
                                                          shared_bytes);
 }
 
-/* Suggests the largest block allowed, and enough of them to fill the device. */
 template <class Kernel>
 musaError_t musaOccupancyMaxPotentialBlockSize(int *grid_size, int *block_size, Kernel *kernel,
                                                size_t shared_bytes = 0, int block_limit = 0) {
-    musaFuncAttributes attributes;
-    int device, processors, resident;
-    musaError_t error = musaFuncGetAttributes(&attributes, kernel);
-    if (error) return error;
-    int largest = attributes.maxThreadsPerBlock;
-    *block_size = block_limit > 0 && block_limit < largest ? block_limit : largest;
-    error = musaGetDevice(&device);
-    if (!error) error = musaDeviceGetAttribute(&processors, musaDevAttrMultiProcessorCount, device);
-    if (!error)
-        error = musaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, *block_size,
-                                                              shared_bytes);
-    if (!error) *grid_size = resident * processors;
-    return error;
+    return musaEmuSuggestBlockSize(grid_size, block_size, (const void *)kernel, shared_bytes,
+                                   block_limit);
 }
 
 #endif

@@ -51,10 +51,18 @@ typedef struct musaDeviceProp {
     int canMapHostMemory, unifiedAddressing, managedMemory, concurrentManagedAccess;
     int pageableMemoryAccess, streamPrioritiesSupported, cooperativeLaunch, memoryPoolsSupported;
     /* The stand-in has none of these, so they are 0. */
-    int maxTexture1D, maxTexture2D[2], maxTexture3D[3];
-    int maxTexture1DLayered[2], maxTexture2DLayered[3];
-    int computePreemptionSupported, cooperativeMultiDeviceLaunch;
-    size_t surfaceAlignment;
+    int maxTexture1D, maxTexture1DLayered[2], maxTexture1DLinear, maxTexture1DMipmap;
+    int maxTexture2D[2], maxTexture2DLayered[3], maxTexture2DLinear[3], maxTexture2DMipmap[2];
+    int maxTexture2DGather[2], maxTexture3D[3], maxTexture3DAlt[3];
+    int maxTextureCubemap, maxTextureCubemapLayered[2];
+    int maxSurface1D, maxSurface1DLayered[2], maxSurface2D[2], maxSurface2DLayered[3];
+    int maxSurface3D[3], maxSurfaceCubemap, maxSurfaceCubemapLayered[2];
+    size_t surfaceAlignment, texturePitchAlignment, reservedSharedMemPerBlock;
+    int computePreemptionSupported, cooperativeMultiDeviceLaunch, multiGpuBoardGroupID;
+    int globalL1CacheSupported, localL1CacheSupported, singleToDoublePrecisionPerfRatio;
+    int persistingL2CacheMaxSize, accessPolicyMaxWindowSize, hostNativeAtomicSupported;
+    int canUseHostPointerForRegisteredMem, pageableMemoryAccessUsesHostPageTables;
+    int directManagedMemAccessFromHost;
 } musaDeviceProp;
 
 typedef struct musaPointerAttributes {
@@ -65,8 +73,70 @@ typedef struct musaPointerAttributes {
 
 typedef struct musaFuncAttributes {
     size_t sharedSizeBytes, constSizeBytes, localSizeBytes;
-    int maxThreadsPerBlock, numRegs, binaryVersion, maxDynamicSharedSizeBytes;
+    int maxThreadsPerBlock, numRegs, ptxVersion, binaryVersion, cacheModeCA;
+    int maxDynamicSharedSizeBytes, preferredShmemCarveout;
 } musaFuncAttributes;
+
+/* Widths and x positions are in bytes. */
+typedef struct musaExtent {
+    size_t width, height, depth;
+} musaExtent;
+
+typedef struct musaPos {
+    size_t x, y, z;
+} musaPos;
+
+typedef struct musaPitchedPtr {
+    void *ptr;
+    size_t pitch, xsize, ysize;
+} musaPitchedPtr;
+
+static inline musaExtent make_musaExtent(size_t width, size_t height, size_t depth) {
+    musaExtent extent = {width, height, depth};
+    return extent;
+}
+
+static inline musaPos make_musaPos(size_t x, size_t y, size_t z) {
+    musaPos position = {x, y, z};
+    return position;
+}
+
+static inline musaPitchedPtr make_musaPitchedPtr(void *start, size_t pitch, size_t width,
+                                                 size_t height) {
+    musaPitchedPtr pointer = {start, pitch, width, height};
+    return pointer;
+}
+
+/* The stand-in has no arrays, so those fields must be null. */
+typedef struct musaMemcpy3DParms {
+    struct MUarray_st *srcArray;
+    musaPos srcPos;
+    musaPitchedPtr srcPtr;
+    struct MUarray_st *dstArray;
+    musaPos dstPos;
+    musaPitchedPtr dstPtr;
+    musaExtent extent;
+    musaMemcpyKind kind;
+} musaMemcpy3DParms;
+
+typedef struct musaMemsetParams {
+    void *dst;
+    size_t pitch;
+    unsigned value, elementSize;
+    size_t width, height;
+} musaMemsetParams;
+
+typedef struct musaKernelNodeParams {
+    void *func;
+    dim3 gridDim, blockDim;
+    unsigned sharedMemBytes;
+    void **kernelParams, **extra;
+} musaKernelNodeParams;
+
+typedef struct musaHostNodeParams {
+    musaHostFn_t fn;
+    void *userData;
+} musaHostNodeParams;
 
 /* mcc gives each object file one of these: its image, and the host's name for what is in it. */
 typedef struct musaEmuModule {
@@ -96,6 +166,7 @@ musaError_t musaRuntimeGetVersion(int *version);
 musaError_t musaGetDeviceCount(int *count);
 musaError_t musaSetDevice(int device);
 musaError_t musaGetDevice(int *device);
+musaError_t musaChooseDevice(int *device, const musaDeviceProp *wanted);
 musaError_t musaGetDeviceProperties(musaDeviceProp *properties, int device);
 musaError_t musaDeviceGetAttribute(int *value, musaDeviceAttr attribute, int device);
 musaError_t musaDeviceGetPCIBusId(char *text, int length, int device);
@@ -105,9 +176,13 @@ musaError_t musaGetDeviceFlags(unsigned *flags);
 musaError_t musaDeviceSetLimit(musaLimit limit, size_t value);
 musaError_t musaDeviceGetLimit(size_t *value, musaLimit limit);
 musaError_t musaDeviceSetCacheConfig(musaFuncCache preference);
+musaError_t musaDeviceSetSharedMemConfig(musaSharedMemConfig banks);
+musaError_t musaProfilerStart(void);
+musaError_t musaProfilerStop(void);
 musaError_t musaDeviceSynchronize(void);
 musaError_t musaThreadSynchronize(void);
 musaError_t musaDeviceReset(void);
+musaError_t musaThreadExit(void);
 musaError_t musaDeviceCanAccessPeer(int *can, int device, int peer);
 musaError_t musaDeviceEnablePeerAccess(int peer, unsigned flags);
 musaError_t musaDeviceDisablePeerAccess(int peer);
@@ -117,6 +192,7 @@ musaError_t musaDeviceGetStreamPriorityRange(int *least, int *greatest);
 
 musaError_t musaMalloc(void **pointer, size_t bytes);
 musaError_t musaMallocPitch(void **pointer, size_t *pitch, size_t width, size_t height);
+musaError_t musaMalloc3D(musaPitchedPtr *pointer, musaExtent extent);
 musaError_t musaMallocManaged(void **pointer, size_t bytes,
                               unsigned flags MUSA_EMU_OR(musaMemAttachGlobal));
 musaError_t musaMallocAsync(void **pointer, size_t bytes, musaStream_t stream);
@@ -131,6 +207,10 @@ musaError_t musaHostGetDevicePointer(void **mapped, void *pointer, unsigned flag
 musaError_t musaMemGetInfo(size_t *free_bytes, size_t *total_bytes);
 musaError_t musaMemPrefetchAsync(const void *pointer, size_t bytes, int device,
                                  musaStream_t stream MUSA_EMU_OR(0));
+musaError_t musaMemAdvise(const void *pointer, size_t bytes, musaMemoryAdvise advice, int device);
+musaError_t musaStreamAttachMemAsync(musaStream_t stream, void *pointer,
+                                     size_t bytes MUSA_EMU_OR(0),
+                                     unsigned flags MUSA_EMU_OR(musaMemAttachSingle));
 musaError_t musaPointerGetAttributes(musaPointerAttributes *attributes, const void *pointer);
 musaError_t musaIpcGetMemHandle(musaIpcMemHandle_t *handle, void *pointer);
 musaError_t musaIpcOpenMemHandle(void **pointer, musaIpcMemHandle_t handle, unsigned flags);
@@ -144,6 +224,8 @@ musaError_t musaMemcpy2D(void *target, size_t target_pitch, const void *source, 
 musaError_t musaMemcpy2DAsync(void *target, size_t target_pitch, const void *source,
                               size_t source_pitch, size_t width, size_t height, musaMemcpyKind kind,
                               musaStream_t stream MUSA_EMU_OR(0));
+musaError_t musaMemcpy3D(const musaMemcpy3DParms *copy);
+musaError_t musaMemcpy3DAsync(const musaMemcpy3DParms *copy, musaStream_t stream MUSA_EMU_OR(0));
 musaError_t musaMemcpyPeer(void *target, int target_device, const void *source, int source_device,
                            size_t bytes);
 musaError_t musaMemcpyPeerAsync(void *target, int target_device, const void *source,
@@ -152,6 +234,9 @@ musaError_t musaMemset(void *target, int value, size_t bytes);
 musaError_t musaMemsetAsync(void *target, int value, size_t bytes,
                             musaStream_t stream MUSA_EMU_OR(0));
 musaError_t musaMemset2D(void *target, size_t pitch, int value, size_t width, size_t height);
+musaError_t musaMemset2DAsync(void *target, size_t pitch, int value, size_t width, size_t height,
+                              musaStream_t stream MUSA_EMU_OR(0));
+musaError_t musaMemset3D(musaPitchedPtr target, int value, musaExtent extent);
 
 musaError_t musaGetSymbolAddress(void **pointer, const void *symbol);
 musaError_t musaGetSymbolSize(size_t *bytes, const void *symbol);
@@ -192,6 +277,35 @@ musaError_t musaEventElapsedTime(float *milliseconds, musaEvent_t start, musaEve
 musaError_t musaStreamBeginCapture(musaStream_t stream, musaStreamCaptureMode mode);
 musaError_t musaStreamEndCapture(musaStream_t stream, musaGraph_t *graph);
 musaError_t musaStreamIsCapturing(musaStream_t stream, musaStreamCaptureStatus *status);
+musaError_t musaGraphCreate(musaGraph_t *graph, unsigned flags);
+musaError_t musaGraphClone(musaGraph_t *clone, musaGraph_t original);
+musaError_t musaGraphAddKernelNode(musaGraphNode_t *node, musaGraph_t graph,
+                                   const musaGraphNode_t *after, size_t count,
+                                   const musaKernelNodeParams *launch);
+musaError_t musaGraphAddMemcpyNode(musaGraphNode_t *node, musaGraph_t graph,
+                                   const musaGraphNode_t *after, size_t count,
+                                   const musaMemcpy3DParms *copy);
+musaError_t musaGraphAddMemcpyNode1D(musaGraphNode_t *node, musaGraph_t graph,
+                                     const musaGraphNode_t *after, size_t count, void *target,
+                                     const void *source, size_t bytes, musaMemcpyKind kind);
+musaError_t musaGraphAddMemsetNode(musaGraphNode_t *node, musaGraph_t graph,
+                                   const musaGraphNode_t *after, size_t count,
+                                   const musaMemsetParams *fill);
+musaError_t musaGraphAddHostNode(musaGraphNode_t *node, musaGraph_t graph,
+                                 const musaGraphNode_t *after, size_t count,
+                                 const musaHostNodeParams *host);
+musaError_t musaGraphAddEmptyNode(musaGraphNode_t *node, musaGraph_t graph,
+                                  const musaGraphNode_t *after, size_t count);
+musaError_t musaGraphAddChildGraphNode(musaGraphNode_t *node, musaGraph_t graph,
+                                       const musaGraphNode_t *after, size_t count,
+                                       musaGraph_t child);
+musaError_t musaGraphAddDependencies(musaGraph_t graph, const musaGraphNode_t *from,
+                                     const musaGraphNode_t *to, size_t count);
+musaError_t musaGraphGetNodes(musaGraph_t graph, musaGraphNode_t *nodes, size_t *count);
+musaError_t musaGraphExecUpdate(musaGraphExec_t executable, musaGraph_t graph,
+                                musaGraphNode_t *error_node, musaGraphExecUpdateResult *result);
+musaError_t musaGraphExecKernelNodeSetParams(musaGraphExec_t executable, musaGraphNode_t node,
+                                             const musaKernelNodeParams *launch);
 musaError_t musaGraphInstantiate(musaGraphExec_t *executable, musaGraph_t graph,
                                  musaGraphNode_t *error_node, char *log, size_t log_bytes);
 musaError_t musaGraphInstantiateWithFlags(musaGraphExec_t *executable, musaGraph_t graph,
@@ -202,13 +316,18 @@ musaError_t musaGraphDestroy(musaGraph_t graph);
 
 musaError_t musaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments,
                              size_t shared_bytes, musaStream_t stream);
+musaError_t musaLaunchCooperativeKernel(const void *kernel, dim3 grid, dim3 block, void **arguments,
+                                        size_t shared_bytes MUSA_EMU_OR(0),
+                                        musaStream_t stream MUSA_EMU_OR(0));
 musaError_t musaFuncGetAttributes(musaFuncAttributes *attributes, const void *kernel);
 musaError_t musaFuncSetAttribute(const void *kernel, musaFuncAttribute attribute, int value);
 musaError_t musaFuncSetCacheConfig(const void *kernel, musaFuncCache preference);
 musaError_t musaOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, const void *kernel,
                                                           int block_size, size_t shared_bytes);
 
-/* For the code that mcc writes. */
+/* For musa_runtime.h, and for the code that mcc writes. */
+musaError_t musaEmuSuggestBlockSize(int *grid_size, int *block_size, const void *kernel,
+                                    size_t shared_bytes, int block_limit);
 void musaEmuRegisterModule(const musaEmuModule *module);
 void musaEmuUnregisterModule(const musaEmuModule *module);
 void musaEmuPushConfiguration(dim3 grid, dim3 block, size_t shared_bytes, musaStream_t stream);

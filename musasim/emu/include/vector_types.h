@@ -3,7 +3,6 @@
 #define MUSA_EMU_VECTOR_TYPES_H
 
 #define __host__
-#define __forceinline__ inline
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __grid_constant__
 #ifdef __MUSACC__
@@ -13,12 +12,14 @@
 #define __constant__ __constant__
 #define __shared__ __shared__
 #define __managed__ __managed__
+#define __forceinline__ __forceinline__
 #else
 #define __global__
 #define __device__
 #define __constant__
 #define __shared__
 #define __managed__
+#define __forceinline__ inline
 #define __launch_bounds__(...)
 #endif
 

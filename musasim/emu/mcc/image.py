@@ -30,10 +30,15 @@ _DEVICE_FLAGS = (
 )
 _WRAPPED = (
     *("memcpy", "memmove", "memset", "malloc", "free", "__assert_fail", "__stack_chk_fail"),
-    *("fminf", "fmaxf", "fmin", "fmax"),
+    *("fminf", "fmaxf", "fmin", "fmax", "clock"),
 )
 # With nothing exported, linking keeps the kernels and what they use, and drops the host code.
 EXPORT_NOTHING = "{ local: *; };\n"
+# Each variable has a section of its own, and the rewriter has those of the device retained (R).
+_VARIABLE_SECTION = re.compile(
+    r'^\t\.section\t\.(bss|data|rodata)\.(?!.*musa_emu)[^,]+,"\w*R\w*".*', re.MULTILINE
+)
+_MARGIN_BYTES = 4096
 
 
 def language_flags(toolkit: Toolkit, architecture: str, standard: str) -> list[str]:
@@ -62,11 +67,15 @@ def preprocess(toolkit: Toolkit, options: Options, source: Path, architecture: s
     return run(toolkit.compiler, "-E", *first, *flags, "-x", "c++", source, show_warnings=False)
 
 
-def _is_self_contained(options: Options, content: str) -> bool:
+def _is_self_contained(toolkit: Toolkit, options: Options, content: str) -> bool:
     """Whether the file's own text decides the result, so that the cache needs no preprocessor."""
     if any(flag not in ("-D", "-U") for flag in options.preprocessor[::2]):
         return False
-    if "CPATH" in os.environ or "CPLUS_INCLUDE_PATH" in os.environ:
+    ours = str(toolkit.include)
+    if (
+        set(os.environ.get("CPATH", ours).split(":")) != {ours}
+        or "CPLUS_INCLUDE_PATH" in os.environ
+    ):
         return False
     if re.search(r"__(FILE|DATE|TIME|TIMESTAMP)__|__has_include", content):
         return False
@@ -80,7 +89,7 @@ def build_library(
     """The source's kernels as a shared library, from the cache if it has them."""
     text = None
     content = source.read_text(errors="surrogateescape")
-    if not _is_self_contained(options, content):
+    if not _is_self_contained(toolkit, options, content):
         text = preprocess(toolkit, options, source, architecture)
         content = re.sub(r'(?m)^(# \d+ ").*/', r"\1", text)
     # Not the folder: generated source lies in a new one each time, and is still the same source.
@@ -91,10 +100,17 @@ def build_library(
 
     text = text or preprocess(toolkit, options, source, architecture)
     rewritten = scratch / f"{architecture}.ii"
-    rewritten.write_bytes(encode(Rewriter(text, for_device=True).rewrite()))
+    rewriter = Rewriter(text, for_device=True)
+    rewritten.write_bytes(encode(rewriter.rewrite()))
     compiled, library = rewritten.with_suffix(".o"), rewritten.with_suffix(".so")
-    flags = device_flags(toolkit, architecture, options.standard)
-    run(toolkit.compiler, "-c", "-pipe", "-w", "-fwhole-program", *flags, rewritten, "-o", compiled)
+    flags = ["-w", "-fwhole-program", *device_flags(toolkit, architecture, options.standard)]
+    if rewriter.has_variables:
+        assembly = rewritten.with_suffix(".s")
+        code = run(toolkit.compiler, "-S", *flags, rewritten, "-o", "-")
+        assembly.write_bytes(encode(_with_margins(code)))
+        run(toolkit.compiler, "-c", assembly, "-o", compiled)
+    else:
+        run(toolkit.compiler, "-c", "-pipe", *flags, rewritten, "-o", compiled)
     if b".init_array" in compiled.read_bytes():  # the constructors of the host's globals
         run("objcopy", "-R", ".init_array*", "-R", ".fini_array*", compiled)
     _link(toolkit, source, compiled, library)
@@ -102,6 +118,17 @@ def build_library(
     with suppress(OSError):  # a read-only toolkit still compiles
         write_atomically(cached, data)
     return data
+
+
+def _with_margins(assembly: str) -> str:
+    """Puts room after each device variable, under a name by which the driver knows to forbid it."""
+
+    def add_margin(section: re.Match[str]) -> str:
+        name = f"musa_emu_margin_{section.start()}"
+        margin = f"{name}: .zero {_MARGIN_BYTES}\n.size {name}, {_MARGIN_BYTES}"
+        return f"{section[0]}\n.subsection 1\n{margin}\n.subsection 0"
+
+    return _VARIABLE_SECTION.sub(add_margin, assembly)
 
 
 def _link(toolkit: Toolkit, source: Path, compiled: Path, library: Path) -> None:
@@ -127,6 +154,8 @@ def _link_with_cpp_library(command: list[str | Path], source: Path) -> None:
         raise CompileFailure(
             f"{source}: error: device code uses what this file does not define for the device: "
             + ", ".join(missing)
+            + "\nmcc: note: the stand-in links no device code between files, even with -fgpu-rdc;"
+            " define what they share in a header"
         ) from None
 
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
+import re
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 
 from .image import build_image
+from .limits import notes_on_limits
 from .options import Options, Source
 from .tools import CompileFailure, Toolkit, encode, run, write_atomically
 
@@ -34,7 +37,7 @@ def main(argv: list[str], home: str, compiler: str) -> int:
             with TemporaryDirectory(prefix="mcc-") as scratch:
                 _build(toolkit, Options(argv), Path(scratch))
         except CompileFailure as failure:
-            print(failure, file=sys.stderr)
+            print(failure, *notes_on_limits(str(failure)), sep="\n", file=sys.stderr)
             return 1
         except OSError as error:
             print(f"mcc: error: {error}", file=sys.stderr)
@@ -54,6 +57,7 @@ def _build(toolkit: Toolkit, options: Options, scratch: Path) -> None:
         raise CompileFailure("mcc: error: -o names one file, but each source makes its own")
     if options.output and any(_same_file(options.output, each.path) for each in options.sources):
         raise CompileFailure(f"mcc: error: the output would replace the source {options.output}")
+    _drop_unknown_warnings(toolkit, options)
     if links:
         _link(toolkit, options, scratch)
         return
@@ -68,6 +72,16 @@ def _build(toolkit: Toolkit, options: Options, scratch: Path) -> None:
         else:
             target = options.output or Path(f"{source.path.stem}.o")
             _compile(toolkit, options, source, target, scratch)
+
+
+def _drop_unknown_warnings(toolkit: Toolkit, options: Options) -> None:
+    """Build files name clang's warnings, and GCC refuses those that it does not have."""
+    named = [word for word in options.host if re.fullmatch(r"-W(?!all$|extra$|error$)[^,]+", word)]
+    for warning in named:
+        try:
+            run(toolkit.compiler, "-E", warning, "-x", "c++", os.devnull, show_warnings=False)
+        except CompileFailure:
+            options.host.remove(warning)
 
 
 def _words(options: Options) -> list[str]:

@@ -17,15 +17,15 @@ DEFAULT_STANDARD = "-std=gnu++17"
 _PREPROCESSOR = ("-I", "-D", "-U", "-include", "-isystem", "-iquote", "-idirafter", "-imacros")
 _DEPENDENCY_VALUES = ("-MF", "-MT", "-MQ")
 _LINKER_VALUES = ("-L", "-l", "-Xlinker", "-u", "-T", "-z", "-rpath")
-_ARCHITECTURE = re.compile(r"(?:--offload-arch|--cuda-gpu-arch|--musa-gpu-arch|-?-arch)=(.*)")
+_ARCHITECTURE = re.compile(r"--offload-arch|--cuda-gpu-arch|--musa-gpu-arch|-?-arch")
 # Our headers need C++17, and are precompiled for it.
 _OLD_STANDARD = re.compile(r"--?std=(c|gnu)\+\+(98|03|0x|11|1y|14|1z|17)")
 # These choose among things that the stand-in does in one way only.
 _WITHOUT_EFFECT = re.compile(
-    r"-mtgpu|--(cuda|musa)-path=.*|--?use[_-]fast[_-]math|-f(no-)?(cuda|musa|gpu)-(?!rdc).*"
-    r"|-fno-gpu-rdc|-flto.*|-f(no-)?color-diagnostics|-ferror-limit=.*|-Qunused-arguments"
-    r"|--?(generate-)?line-?info|-gline-tables-only|-G|--?expt-.*|--?extended-lambda|-Od"
-    r"|-fno-signed-char|-stdlib=libstdc\+\+|-Wno-(error=)?(unknown|unused-command|pass-failed).*"
+    r"-mtgpu.*|-mathx-.*|--(cuda|musa)-path=.*|--?use[_-]fast[_-]math|-f(no-)?(cuda|musa|gpu)-.*"
+    r"|-rdc=.*|-flto.*|-f(no-)?(color-diagnostics|(slp-)?vectorize)|-ferror-limit=.*"
+    r"|--?(generate-)?line-?info|-gline-tables-only|-G|--?expt-.*|--?extended-lambda|-Od\d?"
+    r"|-fno-signed-char|-stdlib=libstdc\+\+|-Qunused-arguments|--?resource-usage"
 )
 
 
@@ -81,6 +81,8 @@ class Options:
         elif word.startswith(("-Xcompiler", "-Xarch_host")):
             passed = value(word.partition("=")[0]).removeprefix("=")
             self._read_all(re.split(r"[ ,]+", passed))
+        elif _ARCHITECTURE.fullmatch(name := word.partition("=")[0]):
+            self._add_architectures(value(name).removeprefix("="))
         elif word.startswith("-o"):
             self.output = Path(value("-o"))
         elif word.startswith("-x"):
@@ -97,19 +99,14 @@ class Options:
         return True
 
     def _read_alone(self, word: str) -> None:
-        if match := _ARCHITECTURE.fullmatch(word):
-            self._add_architectures(match[1])
-        elif _WITHOUT_EFFECT.fullmatch(word) or _OLD_STANDARD.fullmatch(word):
+        if _WITHOUT_EFFECT.fullmatch(word) or _OLD_STANDARD.fullmatch(word):
             pass
         elif re.fullmatch(r"--(cuda|musa|offload)-device-only", word):
             self.device_only = True
         elif re.fullmatch(r"--(cuda|musa|offload)-host-only", word):
             self.host_only = True
-        elif word in ("-fgpu-rdc", "-fcuda-rdc", "-rdc=true", "-dc"):
-            raise CompileFailure(
-                f"mcc: error: the stand-in has no {word}: define each __device__ function in the "
-                "file that calls it, or in a header"
-            )
+        elif word == "-dc":
+            self.stop_after = "-c"
         elif word in ("-S", "-emit-llvm", "-"):
             raise CompileFailure(f"mcc: error: the stand-in does not take {word!r}")
         elif word in ("-c", "-E", "-M", "-MM", "-fsyntax-only"):

@@ -23,7 +23,7 @@ from .tokens import (
     split_declarators,
 )
 
-_KEYWORDS = "global|device|constant|shared|managed|launch_bounds|noinline"
+_KEYWORDS = "global|device|constant|shared|managed|launch_bounds|noinline|forceinline"
 _MARKER = re.compile(OPAQUE + rf"|(?P<marker><<<|__(?:{_KEYWORDS})__\b)", re.MULTILINE)
 _NOT_A_CALLEE = frozenset(("return", "else", "do", "if", "for", "while", "switch", "constexpr"))
 _LOOK_BACK = 4096
@@ -38,6 +38,7 @@ class Rewriter:
         self._declarations = 0
         self._dynamic_names: dict[str, list[int]] = {}
         self.has_device_code = False
+        self.has_variables = False
 
     def rewrite(self) -> str:
         handlers = {
@@ -48,6 +49,7 @@ class Rewriter:
             "__managed__": self._managed_variable,
             "__launch_bounds__": self._launch_bounds,
             "__noinline__": self._noinline,
+            "__forceinline__": self._forceinline,
             "<<<": self._launch,
         }
         for match in _MARKER.finditer(self._source):
@@ -129,7 +131,8 @@ class Rewriter:
             name = token.text or f"musa_emu_argument_{len(arguments)}"
             if not token.text:
                 self._insert(token.start, f" {name}")
-            arguments.append(f"{name}..." if "..." in signs else name)
+            passed = f"::musa_emu::Passed<decltype({name})>{{{name}}}"
+            arguments.append(f"{passed}..." if "..." in signs else passed)
         return (
             f" {self._kept} static char musa_emu_kernel;"
             f" return ::musa_emu::launch({', '.join(arguments)});"
@@ -150,7 +153,7 @@ class Rewriter:
             return
         whole, _ = self._head(self._declaration_start(marker))
         if not any(token.text in ("__shared__", "extern") for token in whole):
-            self.has_device_code = True
+            self.has_device_code = self.has_variables = True
             self._replace(marker, self._kept)
 
     def _shared_declaration(self, marker: Token) -> None:
@@ -218,6 +221,12 @@ class Rewriter:
         # The C++ library has this word inside its own attributes.
         if not self._source[marker.end : marker.end + 80].lstrip().startswith((")", ",")):
             self._replace(marker, "__attribute__((noinline))")
+
+    def _forceinline(self, marker: Token) -> None:
+        """Clang lets a declaration say `inline` twice, and GCC does not."""
+        head, _ = self._head(self._declaration_start(marker))
+        is_inline = any(token.text in ("inline", "__inline", "__inline__") for token in head)
+        self._replace(marker, "" if is_inline else "inline")
 
     def _launch(self, marker: Token) -> None:
         """`k<<<c>>>(a)` becomes `(configure(c), k(a))`."""

@@ -143,6 +143,14 @@ musaError_t musaSetDevice(int device) {
 
 musaError_t musaGetDevice(int *device) { return forward(muCtxGetDevice, device); }
 
+// The cards are all alike, so the first matches as well as any.
+musaError_t musaChooseDevice(int *device, const musaDeviceProp *wanted) {
+    return call([&] {
+        require(device && wanted);
+        *device = 0;
+    });
+}
+
 musaError_t musaGetDeviceProperties(musaDeviceProp *properties, int device) {
     return call([&] {
         require(properties);
@@ -183,6 +191,14 @@ musaError_t musaDeviceSetCacheConfig(musaFuncCache preference) {
     return call([&] { require(unsigned(preference) <= musaFuncCachePreferEqual); });
 }
 
+musaError_t musaDeviceSetSharedMemConfig(musaSharedMemConfig banks) {
+    return call([&] { require(unsigned(banks) <= musaSharedMemBankSizeEightByte); });
+}
+
+// As on hardware when no profiler is attached.
+musaError_t musaProfilerStart() { return call_in_context([] {}); }
+musaError_t musaProfilerStop() { return musaProfilerStart(); }
+
 musaError_t musaDeviceSynchronize() { return forward(muCtxSynchronize); }
 musaError_t musaThreadSynchronize() { return musaDeviceSynchronize(); }
 
@@ -193,6 +209,8 @@ musaError_t musaDeviceReset() {
         forget_modules(primary_context(device));
     });
 }
+
+musaError_t musaThreadExit() { return musaDeviceReset(); }
 
 musaError_t musaDeviceCanAccessPeer(int *can, int device, int peer) {
     return forward(muDeviceCanAccessPeer, can, device, peer);

@@ -127,6 +127,12 @@ musaError_t musaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **a
     });
 }
 
+// Programs link to this, and ask musaDevAttrCooperativeLaunch before they call it.
+musaError_t musaLaunchCooperativeKernel(const void *, dim3, dim3, void **, size_t, musaStream_t) {
+    fputs("musasim emulate: there is no cooperative launch: blocks run one after another\n", stderr);
+    return remember(musaErrorNotSupported);
+}
+
 musaError_t musaFuncGetAttributes(musaFuncAttributes *attributes, const void *kernel) {
     return call([&] {
         require(attributes);
@@ -140,6 +146,10 @@ musaError_t musaFuncGetAttributes(musaFuncAttributes *attributes, const void *ke
         read(attributes->localSizeBytes, MU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES);
         read(attributes->maxThreadsPerBlock, MU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK);
         read(attributes->numRegs, MU_FUNC_ATTRIBUTE_NUM_REGS);
+        read(attributes->cacheModeCA, MU_FUNC_ATTRIBUTE_CACHE_MODE_CA);
+        read(attributes->preferredShmemCarveout,
+             MU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT);
+        read(attributes->ptxVersion, MU_FUNC_ATTRIBUTE_PTX_VERSION);
         read(attributes->binaryVersion, MU_FUNC_ATTRIBUTE_BINARY_VERSION);
         read(attributes->maxDynamicSharedSizeBytes,
              MU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
@@ -153,8 +163,7 @@ musaError_t musaFuncSetAttribute(const void *kernel, musaFuncAttribute attribute
 }
 
 musaError_t musaFuncSetCacheConfig(const void *kernel, musaFuncCache preference) {
-    musaError_t error = call([&] { function_of(kernel); });
-    return error ? error : musaDeviceSetCacheConfig(preference);
+    return call([&] { check(muFuncSetCacheConfig(function_of(kernel), MUfunc_cache(preference))); });
 }
 
 musaError_t musaOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, const void *kernel,
@@ -162,5 +171,13 @@ musaError_t musaOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, const voi
     return call([&] {
         check(muOccupancyMaxActiveBlocksPerMultiprocessor(blocks, function_of(kernel), block_size,
                                                           shared_bytes));
+    });
+}
+
+musaError_t musaEmuSuggestBlockSize(int *grid_size, int *block_size, const void *kernel,
+                                    size_t shared_bytes, int block_limit) {
+    return call([&] {
+        check(muOccupancyMaxPotentialBlockSize(grid_size, block_size, function_of(kernel), nullptr,
+                                               shared_bytes, block_limit));
     });
 }

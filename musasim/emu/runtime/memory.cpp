@@ -41,6 +41,43 @@ musaError_t copy_rows(void *target, size_t target_pitch, const void *source, siz
     });
 }
 
+char *slice_start(const musaPitchedPtr &base, musaPos at, size_t slice) {
+    return static_cast<char *>(base.ptr) + ((at.z + slice) * base.ysize + at.y) * base.pitch + at.x;
+}
+
+// `copy_slice` is musaMemcpy2D or its asynchronous form, which also takes a stream.
+template <class CopySlice, class... Stream>
+musaError_t copy_slices(const musaMemcpy3DParms *copy, CopySlice copy_slice, Stream... stream) {
+    return call_in_context([&] {
+        require(copy && !copy->srcArray && !copy->dstArray);
+        auto [width, height, depth] = copy->extent;
+        for (size_t slice = 0; slice < depth; ++slice)
+            check(MUresult(
+                copy_slice(slice_start(copy->dstPtr, copy->dstPos, slice), copy->dstPtr.pitch,
+                           slice_start(copy->srcPtr, copy->srcPos, slice), copy->srcPtr.pitch,
+                           width, height, copy->kind, stream...)));
+    });
+}
+
+template <class FillRow>
+musaError_t fill_rows(const musaPitchedPtr &target, musaExtent extent, FillRow fill_row) {
+    return call_in_context([&] {
+        require(extent.width <= target.pitch);
+        for (size_t slice = 0; slice < extent.depth; ++slice)
+            for (size_t row = 0; row < extent.height; ++row)
+                check(fill_row(address(slice_start(target, {0, row, 0}, slice))));
+    });
+}
+
+// Managed memory is always where it is needed, so a hint about it is only checked.
+musaError_t take_hint(const void *pointer) {
+    return call_in_context([&] {
+        int managed;
+        check(muPointerGetAttribute(&managed, MU_POINTER_ATTRIBUTE_IS_MANAGED, address(pointer)));
+        require(managed);
+    });
+}
+
 // `usual` is the one direction that has the host at the other end.
 void *symbol_part(const void *symbol, size_t bytes, size_t offset, musaMemcpyKind kind,
                   musaMemcpyKind usual) {
@@ -69,6 +106,15 @@ musaError_t musaMalloc(void **pointer, size_t bytes) {
 musaError_t musaMallocPitch(void **pointer, size_t *pitch, size_t width, size_t height) {
     if (!width || !height) return allocate_nothing(pointer);
     return forward(muMemAllocPitch, pointer, pitch, width, height, 16);
+}
+
+musaError_t musaMalloc3D(musaPitchedPtr *pointer, musaExtent extent) {
+    size_t rows;
+    if (!pointer) return remember(musaErrorInvalidValue);
+    if (__builtin_mul_overflow(extent.height, extent.depth, &rows))
+        return remember(musaErrorMemoryAllocation);
+    *pointer = {nullptr, 0, extent.width, extent.height};
+    return musaMallocPitch(&pointer->ptr, &pointer->pitch, extent.width, rows);
 }
 
 musaError_t musaMallocManaged(void **pointer, size_t bytes, unsigned flags) {
@@ -106,11 +152,15 @@ musaError_t musaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
 }
 
 musaError_t musaMemPrefetchAsync(const void *pointer, size_t, int, musaStream_t) {
-    return call_in_context([&] {
-        int managed;
-        check(muPointerGetAttribute(&managed, MU_POINTER_ATTRIBUTE_IS_MANAGED, address(pointer)));
-        require(managed);
-    });
+    return take_hint(pointer);
+}
+
+musaError_t musaMemAdvise(const void *pointer, size_t, musaMemoryAdvise, int) {
+    return take_hint(pointer);
+}
+
+musaError_t musaStreamAttachMemAsync(musaStream_t, void *pointer, size_t, unsigned) {
+    return take_hint(pointer);
 }
 
 musaError_t musaPointerGetAttributes(musaPointerAttributes *attributes, const void *pointer) {
@@ -164,6 +214,12 @@ musaError_t musaMemcpy2DAsync(void *target, size_t target_pitch, const void *sou
         [&](void *to, const void *from) { copy_later(to, from, width, kind, stream); });
 }
 
+musaError_t musaMemcpy3D(const musaMemcpy3DParms *copy) { return copy_slices(copy, musaMemcpy2D); }
+
+musaError_t musaMemcpy3DAsync(const musaMemcpy3DParms *copy, musaStream_t stream) {
+    return copy_slices(copy, musaMemcpy2DAsync, stream);
+}
+
 musaError_t musaMemcpyPeer(void *target, int target_device, const void *source, int source_device,
                            size_t bytes) {
     return call_in_context([&] {
@@ -189,11 +245,18 @@ musaError_t musaMemsetAsync(void *target, int value, size_t bytes, musaStream_t 
 }
 
 musaError_t musaMemset2D(void *target, size_t pitch, int value, size_t width, size_t height) {
-    return call_in_context([&] {
-        require(width <= pitch);
-        for (size_t row = 0; row < height; ++row)
-            check(muMemsetD8(address(target) + row * pitch, value, width));
-    });
+    return musaMemset3D({target, pitch, width, height}, value, {width, height, 1});
+}
+
+musaError_t musaMemset2DAsync(void *target, size_t pitch, int value, size_t width, size_t height,
+                              musaStream_t stream) {
+    return fill_rows({target, pitch, width, height}, {width, height, 1},
+                     [&](MUdeviceptr row) { return muMemsetD8Async(row, value, width, stream); });
+}
+
+musaError_t musaMemset3D(musaPitchedPtr target, int value, musaExtent extent) {
+    return fill_rows(target, extent,
+                     [&](MUdeviceptr row) { return muMemsetD8(row, value, extent.width); });
 }
 
 musaError_t musaGetSymbolAddress(void **pointer, const void *symbol) {

@@ -1,4 +1,4 @@
-// Streams, events and graphs, whose handles are the driver's own.
+// Streams and events, whose handles are the driver's own.
 #include <memory>
 
 #include "runtime.hpp"
@@ -77,35 +77,3 @@ musaError_t musaEventDestroy(musaEvent_t event) { return forward(muEventDestroy,
 musaError_t musaEventElapsedTime(float *milliseconds, musaEvent_t start, musaEvent_t end) {
     return forward(muEventElapsedTime, milliseconds, start, end);
 }
-
-musaError_t musaStreamBeginCapture(musaStream_t stream, musaStreamCaptureMode mode) {
-    return forward(muStreamBeginCapture, stream, mode);
-}
-
-musaError_t musaStreamEndCapture(musaStream_t stream, musaGraph_t *graph) {
-    return forward(muStreamEndCapture, stream, graph);
-}
-
-musaError_t musaStreamIsCapturing(musaStream_t stream, musaStreamCaptureStatus *status) {
-    return forward(muStreamIsCapturing, stream, status);
-}
-
-musaError_t musaGraphInstantiate(musaGraphExec_t *executable, musaGraph_t graph,
-                                 musaGraphNode_t *error_node, char *log, size_t log_bytes) {
-    return forward(muGraphInstantiate, executable, graph, error_node, log, log_bytes);
-}
-
-musaError_t musaGraphInstantiateWithFlags(musaGraphExec_t *executable, musaGraph_t graph,
-                                          unsigned long long flags) {
-    return forward(muGraphInstantiateWithFlags, executable, graph, flags);
-}
-
-musaError_t musaGraphLaunch(musaGraphExec_t executable, musaStream_t stream) {
-    return forward(muGraphLaunch, executable, stream);
-}
-
-musaError_t musaGraphExecDestroy(musaGraphExec_t executable) {
-    return forward(muGraphExecDestroy, executable);
-}
-
-musaError_t musaGraphDestroy(musaGraph_t graph) { return forward(muGraphDestroy, graph); }

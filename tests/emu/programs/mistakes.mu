@@ -28,6 +28,12 @@ __global__ void divide(int *to, int by) { *to = 7 / by; }
 __global__ void require(int value) { assert(value == 0); }
 __global__ void library_store(float *to) { sincosf(0.5f * threadIdx.x, to, to + 1); }
 
+__device__ int table[1024], beside[1024];
+__global__ void store_in_table(int *to, int index) {
+    table[index] = beside[index % 1024] = 1;
+    *to = table[index];
+}
+
 __global__ void static_shared(int *to, int index) {
     __shared__ int before[4], tile[4];
     before[index % 4] = tile[index] = 1;
@@ -190,6 +196,26 @@ CASE(unordered_streams) {
     if (!wrong) musaStreamWaitEvent(consumer, produced);
     move<<<1, 1, 0, consumer>>>(to, from);
     return ran() && fetch(to) == 1;
+}
+
+CASE(variable_overrun) {
+    int *to = fresh();
+    store_in_table<<<1, 1>>>(to, 1023 + wrong);
+    return fetch(to) == 1;
+}
+
+CASE(unordered_graph_nodes) {
+    int *from = fresh(), *to = fresh();
+    musaMemsetParams one = {from, 0, 1, sizeof(int), 1, 1};
+    musaGraph_t graph;
+    musaGraphNode_t producer, consumer;
+    musaGraphExec_t executable;
+    musaGraphCreate(&graph, 0);
+    musaGraphAddMemsetNode(&producer, graph, nullptr, 0, &one);
+    musaGraphAddMemcpyNode1D(&consumer, graph, &producer, !wrong, to, from, 4, musaMemcpyDefault);
+    musaGraphInstantiate(&executable, graph);
+    musaGraphLaunch(executable, 0);
+    return fetch(to) == 1;
 }
 
 int main(int, char **argv) {

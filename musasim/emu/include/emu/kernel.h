@@ -41,10 +41,31 @@ struct Identity {
 template <class T>
 using Exactly = typename Identity<T>::Type;
 
-template <class T>
-constexpr bool is_reference = false;
-template <class T>
-constexpr bool is_reference<T &> = true;
+// A parameter as the driver holds it, which for a reference is an address.
+template <class P>
+struct Held {
+    P value;
+};
+
+// A thread gets the bytes of its arguments: no constructor or destructor runs on the device. The
+// CPU's convention passes a class that has either by address, and leaves both to the caller.
+template <class P, bool PLAIN = __is_trivially_copyable(P) ||
+                                (__has_trivial_copy(P) && __is_trivially_constructible(P, P &&))>
+struct Argument {
+    using Type = P;
+    void *bytes;
+    __attribute__((always_inline)) P &&get() const {
+        return static_cast<P &&>(static_cast<Held<P> *>(bytes)->value);
+    }
+};
+
+template <class P>
+struct Argument<P, false> {
+    using Type = void *;
+    alignas(P) char own[sizeof(P)];
+    Argument(void *bytes) { __builtin_memcpy(own, bytes, sizeof own); }
+    void *get() { return own; }
+};
 
 constexpr unsigned launch_bound(unsigned threads = 0, unsigned = 0, unsigned = 0) {
     return threads;
@@ -58,15 +79,15 @@ struct Caller;
 
 template <class... P>
 struct Caller<void(P...)> {
-    static_assert(!(is_reference<P> || ...), "a kernel cannot take a reference to host memory");
-    static_assert((sizeof(P) + ... + 0) <= MAX_PARAMETER_BYTES,
+    static_assert((sizeof(Held<P>) + ... + 0) <= MAX_PARAMETER_BYTES,
                   "a kernel's arguments may take 4096 bytes");
-    static constexpr Parameter parameters[] = {{sizeof(P), alignof(P)}..., {}};
+    static constexpr Parameter parameters[] = {{sizeof(Held<P>), alignof(Held<P>)}..., {}};
 
     template <size_t... POSITION>
     __attribute__((no_sanitize("kernel-address", "alignment"))) static void call(
         void *kernel, [[maybe_unused]] void **arguments) {
-        reinterpret_cast<void (*)(P...)>(kernel)(*static_cast<P *>(arguments[POSITION])...);
+        reinterpret_cast<void (*)(typename Argument<P>::Type...)>(kernel)(
+            Argument<P>{arguments[POSITION]}.get()...);
     }
 
     template <size_t... POSITION>

@@ -11,15 +11,12 @@
 #include "../musa_runtime.h"
 #include "atomics.h"
 #include "device_math.h"
+#include "packed.h"
 
 #define __builtin_assume(condition) ((void)0)
 
-// Cycles of the 1.5 GHz clock that the card reports.
-inline long long clock64() {
-    timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (now.tv_sec * 1000000000ll + now.tv_nsec) / 2 * 3;
-}
+// In a kernel, clock() counts the card's cycles.
+inline long long clock64() { return clock(); }
 
 __attribute__((always_inline)) inline void __trap() {
     [](void) __attribute__((noinline)) {
@@ -37,10 +34,22 @@ inline void configure(dim3 grid, dim3 block, size_t shared_bytes = 0,
     musaEmuPushConfiguration(grid, block, shared_bytes, stream);
 }
 
+// Where the bytes of an argument lie. Those of a reference are its address.
+template <class P>
+struct Passed {
+    const P &value;
+    const volatile void *bytes() const { return __builtin_addressof(value); }
+};
+template <class T>
+struct Passed<T &> {
+    T &value;
+    const volatile void *bytes() const { return this; }
+};
+
 // On the host, this is all that a kernel does.
-template <class... Argument>
-void launch(const void *kernel, const Argument &...argument) {
-    const volatile void *addresses[] = {__builtin_addressof(argument)..., nullptr};
+template <class... P>
+void launch(const void *kernel, const Passed<P> &...argument) {
+    const volatile void *addresses[] = {argument.bytes()..., nullptr};
     musaEmuLaunchConfigured(kernel, const_cast<void **>(addresses));
 }
 

@@ -57,6 +57,7 @@
     X(musaErrorStreamCaptureImplicit, 906, "the default stream would join a capture") \
     X(musaErrorCapturedEvent, 907, "the event was recorded in a capture") \
     X(musaErrorTimeout, 909, "timed out") \
+    X(musaErrorGraphExecUpdateFailure, 910, "the graph has another shape") \
     X(musaErrorUnknown, 999, "unknown error")
 
 #define MUSA_EMU_ENUMERATOR(name, value, text) name = value,
@@ -91,6 +92,7 @@ typedef enum musaDeviceAttr {
     musaDevAttrEccEnabled = 32,
     musaDevAttrPciBusId = 33,
     musaDevAttrPciDeviceId = 34,
+    musaDevAttrTccDriver = 35,
     musaDevAttrMemoryClockRate = 36,
     musaDevAttrGlobalMemoryBusWidth = 37,
     musaDevAttrL2CacheSize = 38,
@@ -105,9 +107,12 @@ typedef enum musaDeviceAttr {
     musaDevAttrMaxRegistersPerMultiprocessor = 82,
     musaDevAttrManagedMemory = 83,
     musaDevAttrIsMultiGpuBoard = 84,
+    musaDevAttrHostNativeAtomicSupported = 86,
     musaDevAttrPageableMemoryAccess = 88,
     musaDevAttrConcurrentManagedAccess = 89,
+    musaDevAttrComputePreemptionSupported = 90,
     musaDevAttrCooperativeLaunch = 95,
+    musaDevAttrCooperativeMultiDeviceLaunch = 96,
     musaDevAttrMaxSharedMemoryPerBlockOptin = 97,
     musaDevAttrCanFlushRemoteWrites = 98,
     musaDevAttrHostRegisterSupported = 99,
@@ -136,6 +141,15 @@ typedef enum musaMemoryType {
     musaMemoryTypeManaged = 3,
 } musaMemoryType;
 
+typedef enum musaMemoryAdvise {
+    musaMemAdviseSetReadMostly = 1,
+    musaMemAdviseUnsetReadMostly = 2,
+    musaMemAdviseSetPreferredLocation = 3,
+    musaMemAdviseUnsetPreferredLocation = 4,
+    musaMemAdviseSetAccessedBy = 5,
+    musaMemAdviseUnsetAccessedBy = 6,
+} musaMemoryAdvise;
+
 typedef enum musaDeviceP2PAttr {
     musaDevP2PAttrPerformanceRank = 1,
     musaDevP2PAttrAccessSupported = 2,
@@ -162,6 +176,12 @@ typedef enum musaFuncCache {
     musaFuncCachePreferEqual = 3,
 } musaFuncCache;
 
+typedef enum musaSharedMemConfig {
+    musaSharedMemBankSizeDefault = 0,
+    musaSharedMemBankSizeFourByte = 1,
+    musaSharedMemBankSizeEightByte = 2,
+} musaSharedMemConfig;
+
 typedef enum musaFuncAttribute {
     musaFuncAttributeMaxDynamicSharedMemorySize = 8,
     musaFuncAttributePreferredSharedMemoryCarveout = 9,
@@ -178,6 +198,11 @@ typedef enum musaStreamCaptureStatus {
     musaStreamCaptureStatusActive = 1,
     musaStreamCaptureStatusInvalidated = 2,
 } musaStreamCaptureStatus;
+
+typedef enum musaGraphExecUpdateResult {
+    musaGraphExecUpdateSuccess = 0,
+    musaGraphExecUpdateErrorTopologyChanged = 2,
+} musaGraphExecUpdateResult;
 
 #define musaCpuDeviceId (-1)
 #define musaDeviceScheduleAuto 0
@@ -202,6 +227,7 @@ typedef enum musaStreamCaptureStatus {
 #define musaHostRegisterReadOnly 8
 #define musaMemAttachGlobal 1
 #define musaMemAttachHost 2
+#define musaMemAttachSingle 4
 #define musaIpcMemLazyEnablePeerAccess 1
 
 #endif

@@ -108,6 +108,9 @@ inline double sticky_sum(double a, double b) {
 #define MUSA_EMU_SMALL_TEST(T, T2, name, result) \
     inline bool __h##name(T left, T right) { const float a = left, b = right; return result; } \
     inline bool __hb##name##2(T2 a, T2 b) { return __h##name(a.x, b.x) && __h##name(a.y, b.y); } \
+    inline unsigned __h##name##2_mask(T2 a, T2 b) { \
+        return __h##name(a.x, b.x) * 0xffffu | __h##name(a.y, b.y) * 0xffff0000u; \
+    } \
     inline T2 __h##name##2(T2 a, T2 b) { return {int(__h##name(a.x, b.x)), int(__h##name(a.y, b.y))}; }
 
 // Names that end in u are also true where an operand is NaN.
@@ -143,6 +146,8 @@ inline double sticky_sum(double a, double b) {
         return musa_emu::sticky_sum(double(float(a)) * float(b), float(c)); \
     } \
     inline T2 __hfma2(T2 a, T2 b, T2 c) { return {__hfma(a.x, b.x, c.x), __hfma(a.y, b.y, c.y)}; } \
+    inline T __hfma_sat(T a, T b, T c) { return __hadd_sat(__hfma(a, b, c), T(0)); } \
+    inline T2 __hfma2_sat(T2 a, T2 b, T2 c) { return __hadd2_sat(__hfma2(a, b, c), T2(0, 0)); } \
     inline T __hfma_relu(T a, T b, T c) { return __hmax_nan(__hfma(a, b, c), T(0)); } \
     inline T2 __hfma2_relu(T2 a, T2 b, T2 c) { return __hmax2_nan(__hfma2(a, b, c), T2(0, 0)); } \
     inline T __hneg(T x) { x.__x ^= 0x8000; return x; } \

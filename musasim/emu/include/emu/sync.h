@@ -41,6 +41,8 @@ Result fold_lanes(unsigned mask, T value, Result result, Combine combine) {
 }  // namespace musa_emu
 
 inline void __syncthreads() { musa_emu::services().barrier(false); }
+// MUSA's lighter barrier orders shared memory only. Here it orders all.
+inline void __syncthreads_lm() { __syncthreads(); }
 inline int __syncthreads_count(int predicate) {
     return musa_emu::services().barrier(predicate).yes;
 }
@@ -97,6 +99,24 @@ T __shfl_xor_sync(unsigned mask, T value, int flip, int width = warpSize) {
     const unsigned lane = musa_emu::lane_index(), last = (lane | (width - 1)) % warpSize;
     return musa_emu::read_lane(mask, value, (lane ^ flip) <= last ? lane ^ flip : lane);
 }
+
+// The deprecated forms have no mask, and take the lanes that reach the call.
+#define MUSA_EMU_UNMASKED_SHUFFLE(name) \
+    template <class T> \
+    T name(T value, int other, int width = warpSize, int line = __builtin_LINE()) { \
+        return name##_sync(__activemask(line), value, other, width); \
+    }
+#define MUSA_EMU_UNMASKED_VOTE(name) \
+    inline auto name(int predicate, int line = __builtin_LINE()) { \
+        return name##_sync(__activemask(line), predicate); \
+    }
+MUSA_EMU_UNMASKED_SHUFFLE(__shfl)
+MUSA_EMU_UNMASKED_SHUFFLE(__shfl_up)
+MUSA_EMU_UNMASKED_SHUFFLE(__shfl_down)
+MUSA_EMU_UNMASKED_SHUFFLE(__shfl_xor)
+MUSA_EMU_UNMASKED_VOTE(__ballot)
+MUSA_EMU_UNMASKED_VOTE(__any)
+MUSA_EMU_UNMASKED_VOTE(__all)
 
 template <class T>
 unsigned __match_any_sync(unsigned mask, T value) {

@@ -1,0 +1,34 @@
+"""Tells a failure that is the stand-in's limit from one that is the program's mistake."""
+
+from __future__ import annotations
+
+import re
+
+_LIBRARIES = r"mu(blas|dnn|fft|rand|solver|sparse|pp|pti)|mccl|mtrtc|mtml|mtjpeg"
+# What the stand-in lacks, and how GCC, its assembler or its linker complains of that.
+_SIGNS = {
+    "vendor libraries, such as muBLAS, muDNN, muFFT, muRAND, MCCL and MTRTC": (
+        rf"(error: |cannot find -l)({_LIBRARIES})[\w.]*: No such file"
+    ),
+    "Thrust, CUB or libmusa++": r"error: (thrust|cub|musa)/\S+: No such file",
+    "launches from kernels": r"for the device: .*musaEmuPushConfiguration",
+    "FP8": r"error: musa_fp8\.h: No such file",
+    "graphics interoperation": r"error: musa\w+_interop\.h: No such file",
+    "textures, surfaces or arrays": (
+        r"error: \W(musa\w*(Texture|Surface|Array|ChannelDesc)|MU(array|tex)|tex[123]D|surf[123]D)"
+    ),
+    "virtual memory management or memory pools": (
+        r"error: \W(MUmem(Alloc|Generic|Access)|muMem(Create|Map|AddressReserve)|musa\w*MemPool)"
+    ),
+    "inline assembly or the vendor's built-ins": (
+        r"Assembler messages|(error:|constraint) .*\Wasm\W|error: \W__musa_"
+    ),
+}
+_UNKNOWN_API_NAME = r"error: \W(mu(sa)?[A-Z]|MU)\w+\W (was not declared|does not name|has not been)"
+
+
+def notes_on_limits(messages: str) -> list[str]:
+    lacks = [f"no {lack}" for lack, sign in _SIGNS.items() if re.search(sign, messages)]
+    if not lacks and re.search(_UNKNOWN_API_NAME, messages):
+        lacks = ["only part of the API; $MUSA_HOME/include declares all that it has"]
+    return [f"mcc: note: musasim's stand-in has {lack}" for lack in lacks]

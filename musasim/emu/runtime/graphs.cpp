@@ -1,0 +1,162 @@
+// Graphs. A node is a child graph, captured from the call that does the same work in a stream.
+#include <memory>
+
+#include "runtime.hpp"
+
+using namespace musart;
+
+namespace {
+
+using OwnedGraph = std::unique_ptr<MUgraph_st, MUresult (*)(MUgraph)>;
+
+template <class Issue>
+OwnedGraph captured(Issue issue) {
+    MUstream stream;
+    check(muStreamCreate(&stream, MU_STREAM_NON_BLOCKING));
+    std::unique_ptr<MUstream_st, MUresult (*)(MUstream)> owned(stream, muStreamDestroy);
+    check(muStreamBeginCapture(stream, MU_STREAM_CAPTURE_MODE_RELAXED));
+    check(MUresult(issue(stream)));
+    MUgraph graph;
+    check(muStreamEndCapture(stream, &graph));
+    return {graph, muGraphDestroy};
+}
+
+template <class Issue>
+musaError_t add_node(MUgraphNode *node, MUgraph graph, const MUgraphNode *after, size_t count,
+                     Issue issue) {
+    return call_in_context(
+        [&] { check(muGraphAddChildGraphNode(node, graph, after, count, captured(issue).get())); });
+}
+
+auto launching(const musaKernelNodeParams *launch) {
+    return [=](MUstream stream) {
+        require(launch && !launch->extra);
+        return musaLaunchKernel(launch->func, launch->gridDim, launch->blockDim,
+                                launch->kernelParams, launch->sharedMemBytes, stream);
+    };
+}
+
+MUresult fill_row(const musaMemsetParams &fill, size_t row, MUstream stream) {
+    MUdeviceptr start = reinterpret_cast<MUdeviceptr>(fill.dst) + row * fill.pitch;
+    switch (fill.elementSize) {
+    case 1: return muMemsetD8Async(start, fill.value, fill.width, stream);
+    case 2: return muMemsetD16Async(start, fill.value, fill.width, stream);
+    case 4: return muMemsetD32Async(start, fill.value, fill.width, stream);
+    default: return MUSA_ERROR_INVALID_VALUE;
+    }
+}
+
+}  // namespace
+
+musaError_t musaGraphCreate(musaGraph_t *graph, unsigned flags) {
+    return forward(muGraphCreate, graph, flags);
+}
+
+musaError_t musaGraphClone(musaGraph_t *clone, musaGraph_t original) {
+    return forward(muGraphClone, clone, original);
+}
+
+musaError_t musaGraphAddKernelNode(musaGraphNode_t *node, musaGraph_t graph,
+                                   const musaGraphNode_t *after, size_t count,
+                                   const musaKernelNodeParams *launch) {
+    return add_node(node, graph, after, count, launching(launch));
+}
+
+musaError_t musaGraphAddMemcpyNode(musaGraphNode_t *node, musaGraph_t graph,
+                                   const musaGraphNode_t *after, size_t count,
+                                   const musaMemcpy3DParms *copy) {
+    return add_node(node, graph, after, count,
+                    [&](MUstream stream) { return musaMemcpy3DAsync(copy, stream); });
+}
+
+musaError_t musaGraphAddMemcpyNode1D(musaGraphNode_t *node, musaGraph_t graph,
+                                     const musaGraphNode_t *after, size_t count, void *target,
+                                     const void *source, size_t bytes, musaMemcpyKind kind) {
+    return add_node(node, graph, after, count, [&](MUstream stream) {
+        return musaMemcpyAsync(target, source, bytes, kind, stream);
+    });
+}
+
+musaError_t musaGraphAddMemsetNode(musaGraphNode_t *node, musaGraph_t graph,
+                                   const musaGraphNode_t *after, size_t count,
+                                   const musaMemsetParams *fill) {
+    return add_node(node, graph, after, count, [&](MUstream stream) {
+        require(fill);
+        for (size_t row = 0; row < fill->height; ++row) check(fill_row(*fill, row, stream));
+        return musaSuccess;
+    });
+}
+
+musaError_t musaGraphAddHostNode(musaGraphNode_t *node, musaGraph_t graph,
+                                 const musaGraphNode_t *after, size_t count,
+                                 const musaHostNodeParams *host) {
+    return add_node(node, graph, after, count, [&](MUstream stream) {
+        require(host);
+        return musaLaunchHostFunc(stream, host->fn, host->userData);
+    });
+}
+
+musaError_t musaGraphAddEmptyNode(musaGraphNode_t *node, musaGraph_t graph,
+                                  const musaGraphNode_t *after, size_t count) {
+    return forward(muGraphAddEmptyNode, node, graph, after, count);
+}
+
+musaError_t musaGraphAddChildGraphNode(musaGraphNode_t *node, musaGraph_t graph,
+                                       const musaGraphNode_t *after, size_t count,
+                                       musaGraph_t child) {
+    return forward(muGraphAddChildGraphNode, node, graph, after, count, child);
+}
+
+musaError_t musaGraphAddDependencies(musaGraph_t graph, const musaGraphNode_t *from,
+                                     const musaGraphNode_t *to, size_t count) {
+    return forward(muGraphAddDependencies, graph, from, to, count);
+}
+
+musaError_t musaGraphGetNodes(musaGraph_t graph, musaGraphNode_t *nodes, size_t *count) {
+    return forward(muGraphGetNodes, graph, nodes, count);
+}
+
+musaError_t musaGraphExecUpdate(musaGraphExec_t executable, musaGraph_t graph,
+                                musaGraphNode_t *error_node, musaGraphExecUpdateResult *result) {
+    return forward(muGraphExecUpdate, executable, graph, error_node, result);
+}
+
+musaError_t musaGraphExecKernelNodeSetParams(musaGraphExec_t executable, musaGraphNode_t node,
+                                             const musaKernelNodeParams *launch) {
+    return call_in_context([&] {
+        OwnedGraph child = captured(launching(launch));
+        check(muGraphExecChildGraphNodeSetParams(executable, node, child.get()));
+    });
+}
+
+musaError_t musaStreamBeginCapture(musaStream_t stream, musaStreamCaptureMode mode) {
+    return forward(muStreamBeginCapture, stream, mode);
+}
+
+musaError_t musaStreamEndCapture(musaStream_t stream, musaGraph_t *graph) {
+    return forward(muStreamEndCapture, stream, graph);
+}
+
+musaError_t musaStreamIsCapturing(musaStream_t stream, musaStreamCaptureStatus *status) {
+    return forward(muStreamIsCapturing, stream, status);
+}
+
+musaError_t musaGraphInstantiate(musaGraphExec_t *executable, musaGraph_t graph,
+                                 musaGraphNode_t *error_node, char *log, size_t log_bytes) {
+    return forward(muGraphInstantiate, executable, graph, error_node, log, log_bytes);
+}
+
+musaError_t musaGraphInstantiateWithFlags(musaGraphExec_t *executable, musaGraph_t graph,
+                                          unsigned long long flags) {
+    return forward(muGraphInstantiateWithFlags, executable, graph, flags);
+}
+
+musaError_t musaGraphLaunch(musaGraphExec_t executable, musaStream_t stream) {
+    return forward(muGraphLaunch, executable, stream);
+}
+
+musaError_t musaGraphExecDestroy(musaGraphExec_t executable) {
+    return forward(muGraphExecDestroy, executable);
+}
+
+musaError_t musaGraphDestroy(musaGraph_t graph) { return forward(muGraphDestroy, graph); }
