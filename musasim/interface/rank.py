@@ -12,7 +12,13 @@ from typing import Any, Literal
 
 from musasim.interface.channel import Channel, Listener
 from musasim.interface.device import LARGEST_ALLOCATION, Device
-from musasim.interface.errors import UsageError, require_range, require_type, suggestion
+from musasim.interface.errors import (
+    DeviceError,
+    UsageError,
+    require_range,
+    require_type,
+    suggestion,
+)
 from musasim.interface.inventory import Inventory, list_devices
 from musasim.interface.memory import HostAllocation, HostBuffer
 from musasim.interface.nic import CmConnection, CmListener, Nic
@@ -82,8 +88,15 @@ class Rank(Resource, ABC):
         )
 
     def emptiest_device(self) -> Device:
-        """The GPU with the most free memory."""
-        return max(self.devices, key=lambda device: device.free_memory())
+        """The GPU with the most free memory. Any that fails to answer is passed over."""
+        free: dict[Device, int] = {}
+        for device in self.devices:
+            try:
+                free[device] = device.free_memory()
+            except DeviceError:
+                if not free and device is self.devices[-1]:
+                    raise
+        return max(free, key=free.__getitem__)
 
     @property
     @abstractmethod

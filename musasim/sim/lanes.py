@@ -70,7 +70,7 @@ class Progress:
         return self.qp.retries.survival(self.pattern.op, self.pattern.size)
 
     def is_smooth(self) -> bool:
-        """Whether all that is left would go with no retry or error. UC and UD may lose it."""
+        """Whether its next requests would go with no retry or error. UC and UD may lose them."""
         qp, far, faults = self.qp, self.qp.far, self.qp.world.faults
         if far is None or qp.stopped or faults.strikes("cq_full", qp.nic.number):
             return False
@@ -81,7 +81,7 @@ class Progress:
         if self.pattern.op in RECEIVED and (
             far.sink is None
             or far.receives.posted
-            or far.sink.room(far) < self.left()
+            or not far.sink.room(far)
             or faults.strikes("receiver_not_ready", far.nic.number)
         ):
             return False
@@ -100,6 +100,9 @@ class Landing(NamedTuple):
     @classmethod
     def of(cls, progress: Progress) -> Landing:
         left, survival = progress.left(), progress.survival()
+        far = cast(SimQueuePair, progress.qp.far)
+        if survival and far.sink and progress.pattern.op in RECEIVED:
+            left = min(left, far.sink.room(far))
         places = progress.places(left) if survival else ()
         return cls(progress, left, survival, [(r, place) for r, place in places if place])
 

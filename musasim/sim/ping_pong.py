@@ -112,7 +112,7 @@ class PingPong:
         world, far = self._world, self._qp.far
         ends = [self]
         if self._pattern.op not in FETCHES:
-            if far is None or far.ping_pong is None:
+            if far is None or far.ping_pong is None or far.ping_pong._leads:
                 return
             ends.append(far.ping_pong)
         now = self._task.time

@@ -34,9 +34,10 @@ class SolvedStream:
         addresses = [(r.address, place[1]) for landing in landings for r, place in landing.places]
         addresses = addresses or [(0, 0)] * len(landings)
         self._cost = cost = mean_cost(world.topology, message, connections, addresses)
+        longest = max(landing.left for landing in landings)
         window = Window(
             lanes=len(landings),
-            iterations=int(max(one.left for one in landings)) if pattern.iterations else ENDLESS,
+            iterations=int(longest) if longest < math.inf else ENDLESS,
             depth=pattern.depth,
             signal_every=pattern.signal_every,
             post_list=pattern.post_list,

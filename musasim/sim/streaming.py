@@ -40,7 +40,7 @@ class _Run:
     def __init__(
         self, rank: SimRank, pattern: StreamPattern, sender: Sender | None, sink: Sink | None
     ) -> None:
-        self._task = rank.task
+        self._rank, self._task = rank, rank.task
         self._pattern = pattern
         self._sender, self._sink = sender, sink
         self._start = self._task.time
@@ -71,6 +71,8 @@ class _Run:
                     return self._between(samples[0], samples[1])
             elif on_tick:
                 tick += pattern.tick
+                # A poll in each tick is no polling loop, and must not wait.
+                self._rank.act(0.0)
                 if on_tick(self._totals()):
                     self._stop()
                     break

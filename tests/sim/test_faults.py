@@ -266,3 +266,13 @@ def test_seeds_shake_out_an_ordering_bug_and_one_replays_it():
     assert failure(0) is None
     seed = next(seed for seed in range(1, 100) if failure(seed))
     assert f"use seed {seed}." in failure(seed)[-1]
+
+
+def test_the_emptiest_gpu_is_never_a_lost_one():
+    with musasim.open(
+        sim="s5000", faults=[Fault("gpu_lost", gpu=0), Fault("gpu_lost", at=1)]
+    ) as rank:
+        assert rank.emptiest_device().ordinal == 1
+        rank.sleep(2)
+        with pytest.raises(musasim.DeviceError, match="lost"):
+            rank.emptiest_device()

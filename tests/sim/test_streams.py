@@ -169,6 +169,38 @@ def test_a_ping_pong_agrees_with_the_loop_of_single_requests():
     assert seconds / 100 * 1e6 == pytest.approx(latency_us(Op.SEND, 4096), rel=0.002)
 
 
+def test_a_ping_pong_that_both_ends_start_overlaps_two():
+    def program(rank):
+        with ExitStack() as stack:
+            (lane,) = open_lanes(stack, rank, 1 - rank.index, Traffic(size=64))
+            pattern = PingPongPattern(op=Op.SEND, size=64, lane=lane, iterations=200)
+            seconds = lane.qp.nic.ping_pong(pattern, ready=rank.barrier).seconds
+            rank.barrier()
+            return seconds
+
+    seconds = musasim.run(program, 2, sim="s5000")[0]
+    # Each also waits for its own completion, which takes most of a round trip.
+    assert 0.5 < seconds / 200 * 1e6 / latency_us(Op.SEND, 64) < 1
+
+
+def test_a_receiver_may_take_a_long_stream_in_parts():
+    part = Traffic(op=Op.SEND, qps=2, iterations=10**9)
+
+    def program(rank):
+        with ExitStack() as stack:
+            lanes = open_lanes(stack, rank, 1 - rank.index, part)
+            patterns = [pattern_of(replace(part, iterations=2 * 10**9), lanes)]
+            if rank.index:
+                patterns = [pattern_of(part, lanes, sends=False, receives=True)] * 2
+            results = [lanes[0].qp.nic.stream(pattern) for pattern in patterns]
+            rank.barrier()
+            return results
+
+    (sent,), received = musasim.run(program, 2, sim="s5000")
+    assert [result.received for result in received] == [2 * 10**9] * 2
+    assert sent.send_seconds == pytest.approx(2 * timed(part)[0], rel=1e-3)
+
+
 WIRE_BOUND = Traffic(size=65536, qps=16, iterations=200)
 
 

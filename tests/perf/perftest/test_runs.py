@@ -271,7 +271,7 @@ def test_an_endless_run_keeps_its_rate_and_ends_with_its_client(tool):
 
         def row(self, row):
             self.rows.append(row)
-            if len(self.rows) == 5:
+            if len(self.rows) == 50:
                 raise StopIteration
 
     def program(rank):
@@ -285,7 +285,8 @@ def test_an_endless_run_keeps_its_rate_and_ends_with_its_client(tool):
 
     server, client = musasim.run(program, ranks=2, sim="s5000")
     assert server == []
-    assert [row.gbps for row in client] == pytest.approx([rows(tool)[0].gbps] * 5, rel=0.01)
+    assert [row.gbps for row in client] == pytest.approx([rows(tool)[0].gbps] * 50, rel=0.01)
+    assert [row.seconds for row in client] == pytest.approx([3600] * 50)
 
 
 def test_ctrl_c_exits_cleanly():
