@@ -76,6 +76,8 @@ def musasim_options(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPa
     for marker in reversed(list(request.node.iter_markers("musasim"))):
         if marker.args:
             raise pytest.UsageError("the musasim marker takes keywords alone, as in sim='s5000'")
+        if "ranks" in marker.kwargs:
+            raise pytest.UsageError("give `ranks` to run_ranks, not to the musasim marker")
         marked |= marker.kwargs
     where = request.config.getoption("--musasim")
     if where == HARDWARE:
@@ -130,8 +132,12 @@ def time_budget() -> Callable[..., Any]:
 
 @contextmanager
 def _time_budget(rank: Rank, seconds: float) -> Iterator[None]:
+    from musasim.interface.errors import as_seconds, require_type
+    from musasim.interface.rank import Rank
     from musasim.sim.rank import SimRank
 
+    require_type("time_budget's first argument", rank, Rank)
+    seconds = as_seconds("a time budget", seconds)
     if not isinstance(rank, SimRank) or rank.world.seed:
         yield
         return

@@ -44,11 +44,14 @@ def test_a_failed_test_is_not_blamed_for_a_leak_and_a_stray_argument_is_refused(
         "import pytest\n"
         "def test_fails(rank):\n    rank.device().alloc(8)\n    assert False\n"
         "@pytest.mark.musasim('s4000')\ndef test_marked(rank): pass\n"
+        "@pytest.mark.musasim(ranks=4)\ndef test_ranks(run_ranks): run_ranks(print)\n"
+        "def test_swapped(rank, time_budget):\n    with time_budget(1e-9, rank): pass\n"
     )
     output = run_pytest(project, "test_it.py")
     assert "LeakWarning" not in output
     assert "takes keywords alone" in output
-    assert "1 failed, 1 error" in output
+    assert "give `ranks` to run_ranks" in output
+    assert "2 failed, 2 errors" in output
 
 
 @pytest.mark.slow

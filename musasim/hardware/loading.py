@@ -79,6 +79,9 @@ def _read(path: Path, chain: tuple[Path, ...]) -> Profile:
             profile = _from_nothing({key: value for key, (value, _) in values.items()})
         for key, (value, provenance) in values.items():
             profile = _changed(profile, key, value, provenance)
+        for name in ("measured", "faults"):
+            if isinstance(document.get(name), dict):
+                raise UsageError(f"each of {name} starts with [[{name}]], in two pairs of brackets")
         measured = _typed(document, "measured", tuple[Coverage, ...], ())
         faults = _typed(document, "faults", list[dict[str, Any]], [])
         return msgspec.structs.replace(

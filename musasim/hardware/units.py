@@ -34,9 +34,10 @@ _DIMENSIONS: dict[str, tuple[dict[str, float], tuple[str, ...]]] = {
     "time": (_TIME, ("ns", "us", "ms", "s")),
     "operation rate": (_PER_SECOND, ("GFLOPS", "TFLOPS")),
     "message rate": (_PER_SECOND, ("Mpps",)),
-    "number": ({"": 1.0, "%": 0.01, ":1": 1.0}, ("",)),
+    "number": ({"": 1.0, "%": 0.01}, ("",)),
 }
 _QUANTITY = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*(\S*)")
+_RATIO = re.compile(r"([\d.]+)\s*:\s*([1-9]\d{0,8})")
 UNLIMITED = "unlimited"
 
 
@@ -46,6 +47,8 @@ def parse_quantity(value: object, dimension: str) -> float:
     example = f"2.5 {written[-1]}".strip()
     if text == UNLIMITED:
         return math.inf
+    if dimension == "number" and (ratio := _RATIO.fullmatch(text)):
+        return parse_quantity(ratio[1], dimension) / int(ratio[2])
     match = _QUANTITY.fullmatch(text)
     if match is None or "," in text:
         raise UsageError(f"{text!r} is not a {dimension}; write it like {example!r}")

@@ -32,6 +32,7 @@ def load(tmp_path, text, encoding="utf-8"):
         ("60\N{NO-BREAK SPACE}MiB", "size", 60 << 20),
         (4096, "size", 4096),
         ("4:1", "number", 4),
+        ("3:2", "number", 1.5),
         ("83%", "number", 0.83),
         ("0", "time", 0),
     ],
@@ -127,6 +128,7 @@ def test_a_profile_saved_on_windows(tmp_path, encoding):
         (HEAD + 'nic.mtu = { value = 256, note = "x" }', "no more"),
         (HEAD + '[[faults]]\nkind = "link_down"\nwhen = "1 s"', "when"),
         (HEAD + "[[faults]]\nhost = 1", "needs a `kind`"),
+        (HEAD + '[faults]\nkind = "link_down"', "two pairs of brackets"),
         (HEAD + "[[measured]]\nwhat = 1", "measured"),
     ],
 )
