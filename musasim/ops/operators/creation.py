@@ -12,9 +12,10 @@ from musasim.interface.device import Device
 from musasim.interface.errors import UsageError
 from musasim.ops import kernels
 from musasim.ops.context import Context
-from musasim.ops.dtypes import DType, convert, is_float, supported
-from musasim.ops.operators.checks import whole_numbers
-from musasim.ops.operators.movement import expand
+from musasim.ops.dtypes import DType, Shape, convert, is_float, supported
+from musasim.ops.operators.checks import one_axis, whole_numbers
+from musasim.ops.operators.elementwise import cast, equal
+from musasim.ops.operators.movement import expand, reshape, unsqueeze
 from musasim.ops.registry import Operand, builtin, to_device
 from musasim.ops.tensor import Tensor
 from musasim.ops.values import constant
@@ -51,6 +52,18 @@ def arange(
         count = -((int(start) - int(limit)) // int(delta))
     like = _scalar(0, dtype, device)
     return RANGE.result(like, count=max(count, 0), start=start, delta=delta)
+
+
+def one_hot(indices: Operand, count: int, axis: int) -> Operand:
+    """Along a new axis, true at each index."""
+    axis = one_axis(axis, indices.ndim + 1)
+    classes = reshape(arange(0, count, 1, indices.dtype), (count, *[1] * (indices.ndim - axis)))
+    return equal(unsqueeze(indices, axis), classes)
+
+
+def eye(shape: Shape, diagonal: int, dtype: DType) -> Operand:
+    rows, columns = shape
+    return cast(one_hot(arange(diagonal, diagonal + rows), columns, 1), dtype)
 
 
 def _scalar(value: float, dtype: DType, device: Device | None) -> Operand:

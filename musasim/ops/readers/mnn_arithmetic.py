@@ -91,7 +91,8 @@ def _eltwise(call: Call, *inputs: Operand) -> Operand:
 @means(257, "Select")
 def _select(call: Call, condition: Operand, a: Operand, b: Operand) -> Operand:
     _in_the_widest_format(call, condition, a, b)
-    return each.where(_truth(condition), a, b)
+    # The converter spells Trilu with an integer 0, whatever the other side's type.
+    return each.where(_truth(condition), a, each.cast(b, a.dtype))
 
 
 @means(9, "Cast", "Cast")

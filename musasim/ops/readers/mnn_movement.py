@@ -11,9 +11,11 @@ import numpy as np
 from musasim.interface.errors import UsageError
 from musasim.ops.dtypes import INT32
 from musasim.ops.operators import creation, indexing, movement
+from musasim.ops.operators import elementwise as each
 from musasim.ops.operators.checks import one_axis
 from musasim.ops.operators.movement import Region, reshape
 from musasim.ops.readers import mnn_schema as schema
+from musasim.ops.readers import places
 from musasim.ops.readers.lists import number, numbers
 from musasim.ops.readers.mnn_table import (
     Call,
@@ -25,7 +27,7 @@ from musasim.ops.readers.mnn_table import (
 )
 from musasim.ops.readers.mnn_weights import dtype_of
 from musasim.ops.registry import Operand
-from musasim.ops.values import constant
+from musasim.ops.values import Value, constant
 
 FAR = 2**62
 
@@ -37,6 +39,8 @@ means(258, "ZerosLike")(lambda call, x: creation.full(x.shape, 0, x.dtype))
 means(27, "Fill")(lambda call, shape, value: movement.expand(reshape(value, ()), numbers(shape)))
 means(120, "BroadcastTo")(lambda call, x, shape: movement.expand(x, numbers(shape)))
 means(98, "Tile")(lambda call, x, repeats: movement.tile(x, numbers(repeats)))
+means(142, "Reverse")(lambda call, x, axis: _reversed(x, number(axis)))
+means(147, "EyeLike")(lambda call, x, k=0: creation.eye(x.shape, number(k), x.dtype))
 means(100, "Transpose")(lambda call, x, perm: movement.transpose(x, numbers(perm)))
 means(46, "Permute", "Permute")(lambda call, x: movement.transpose(x, call.parameters.perm or None))
 
@@ -101,8 +105,7 @@ def _concat(call: Call, *parts: Operand) -> Operand:
 
 @means(44, "Pack", "Pack")
 def _pack(call: Call, *parts: Operand) -> Operand:
-    axis = call.parameters.axis
-    return movement.concat([movement.unsqueeze(part, axis) for part in parts], axis)
+    return movement.stack(parts, call.parameters.axis)
 
 
 @means(102, "Unpack", "Axis")
@@ -166,10 +169,14 @@ def _pad(call: Call, x: Operand, pads: Operand, value: Any = 0) -> Operand:
     if mode != "symmetric":
         return movement.pad(x, starts + ends, mode, number(value))
     for axis, (start, end) in enumerate(zip(starts, ends, strict=True)):
-        mirror = movement.slice_(x, [-1], [-FAR], [axis], [-1])
+        mirror = _reversed(x, axis)
         before = movement.slice_(mirror, [x.shape[axis] - start], [FAR], [axis])
         x = movement.concat([before, x, movement.slice_(mirror, [0], [end], [axis])], axis)
     return x
+
+
+def _reversed(x: Operand, axis: int) -> Operand:
+    return movement.slice_(x, [-1], [-FAR], [axis], [-1])
 
 
 @means(30, "Gather", "Axis")
@@ -186,6 +193,38 @@ def _gather_nd(call: Call, x: Operand, indices: Operand) -> Operand:
 @means(152, "GatherElements")
 def _gather_elements(call: Call, x: Operand, indices: Operand, axis: Any = 0) -> Operand:
     return indexing.gather_elements(x, indices, number(axis))
+
+
+@means(118, "ScatterNd", "BinaryOp")
+def _scatter_nd(call: Call, indices: Value, updates: Value, shape: Value, x: Any = None) -> Operand:
+    x = x or creation.full(numbers(shape), 0, updates.dtype)
+    return places.scatter_nd(x, indices, updates, reduction=_reduction(call))
+
+
+@means(151, "ScatterElements", "BinaryOp")
+def _scatter_elements(
+    call: Call, x: Value, indices: Value, updates: Value, axis: Any = 0
+) -> Operand:
+    how = {"axis": number(axis), "reduction": _reduction(call)}
+    return places.scatter_elements(x, indices, updates, **how)
+
+
+def _reduction(call: Call) -> str:
+    if not call.has_parameters or call.parameters.kind < 0:
+        return "none"
+    return chosen("scatter's reduction", call.parameters.kind, ["add", None, "mul"])
+
+
+@means(103, "Where")
+def _where_positive(call: Call, x: Value) -> Operand:
+    found: Any = each.greater(x, 0)
+    return each.cast(movement.transpose(places.non_zero(found)), INT32)
+
+
+@means(119, "OneHot", "OneHot")
+def _one_hot(call: Call, indices: Value, depth: Value, on: Value, off: Value) -> Operand:
+    hot = creation.one_hot(indices, number(depth), call.parameters.axis)
+    return each.where(hot, reshape(on, ()), reshape(off, ()))
 
 
 def _block_order(call: Call) -> str:

@@ -45,12 +45,21 @@ OP: Schema = {
     "default_format": F(6, "b", NHWC),
     "external_path": F(7, "str"),
 }
+SUBGRAPH: Schema = {
+    "name": F(0, "str"),
+    "inputs": F(1, INTS),
+    "outputs": F(2, INTS),
+    "tensor_names": F(3, ["str"]),
+    "ops": F(4, [OP]),
+}
+NAMES: Schema = {"names": F(0, ["str"])}
 NET: Schema = {
     "descriptions": F(1, [DESCRIPTION]),
     "ops": F(3, [OP]),
     "outputs": F(4, ["str"]),
     "tensor_names": F(7, ["str"]),
     "usage": F(9, "b"),
+    "subgraphs": F(10, [SUBGRAPH]),
 }
 CONVOLUTION_SHAPE: Schema = {
     "pad_x": F(0, "i"),
@@ -184,7 +193,18 @@ TABLES: dict[str, tuple[int, Schema]] = {
         },
     ),
     "Elu": (81, {"alpha": F(0, "f")}),
+    "OneHot": (83, {"axis": F(1, "i", -1)}),
     "Pad": (84, {"mode": F(0, "b")}),
+    "While": (85, {"condition": F(0, "str"), "body": F(1, "str")}),
+    "If": (
+        86,
+        {
+            "then": F(0, "str"),
+            "otherwise": F(1, "str"),
+            "inputs": F(2, [NAMES]),
+            "outputs": F(3, [NAMES]),
+        },
+    ),
     "LayerNorm": (
         88,
         {
@@ -220,25 +240,21 @@ UNREAD_OPS = {
     43: "Normalize",
     50: "PriorBox",
     74: "Resize",
+    75: "RNN",
     78: "Selu",
     86: "SpaceToBatchND",
-    103: "Where",
     104: "Moments",
     105: "RNNSequenceGRU",
     111: "ReverseSequence",
     113: "Convolution3D",
     114: "MatrixBandPart",
     116: "DetectionPostProcess",
-    118: "ScatterNd",
-    119: "OneHot",
-    142: "Reverse",
+    156: "Stft",
     299: "Attention",
     512: "Extra",
     513: "ConvInt8",
     514: "Int8ToFloat",
     515: "DepthwiseConvInt8",
     517: "FloatToInt8",
-    600: "While",
-    601: "If",
 }
 """Names for the error that refuses them."""

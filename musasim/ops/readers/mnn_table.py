@@ -22,6 +22,8 @@ class Call:
     """An operator of the file, as it is traced."""
 
     parameters: SimpleNamespace
+    has_parameters: bool
+    """Whether those are from the file, and not just the defaults."""
     weights: OpWeights
     outputs: int
     formats: Sequence[int]
@@ -31,6 +33,8 @@ class Call:
     """Its outputs', which is its first input's unless the meaning sets it."""
     described: SimpleNamespace | None
     """Its first output's shape and regions, in a static model."""
+    output_formats: Sequence[int] = ()
+    """Set in place of `format`, where the outputs may differ."""
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import numpy as np
 
 from musasim.interface.errors import UnsupportedError, UsageError
 from musasim.ops.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT8, Array, DType
+from musasim.ops.operators.movement import reshape, slice_, transpose
 from musasim.ops.readers import mnn_schema as schema
 from musasim.ops.readers.external import ModelFiles, read_external
 from musasim.ops.values import Value, weight
@@ -66,7 +67,16 @@ class OpWeights:
             values = self._part(0, getattr(blob, field), stored)
             return values.clip(-(2**31), 2**31 - 1) if stored.itemsize == 8 else values
 
-        return self._weight("blob", blob.shape, dtype, load)
+        if blob.format != schema.NC4HW4 or len(blob.shape) < 2:
+            return self._weight("blob", blob.shape, dtype, load)
+        # The converter stores what it has folded as MNN holds it: channels in fours, padded.
+        count, channels, *others = blob.shape
+        fours, plane = -(-channels // 4), math.prod(others)
+        packed = self._weight("blob", (fours, count, plane, 4), dtype, load)
+        padded = reshape(transpose(packed, (1, 0, 3, 2)), (count, 4 * fours, *others))
+        unpacked = slice_(padded, [0], [channels], [1])
+        assert isinstance(unpacked, Value)
+        return unpacked
 
     def floats(self, field: str, part: int, shape: Sequence[int] | None = None) -> Value | None:
         """A list of floats, which is that part of the external weights if there are any."""

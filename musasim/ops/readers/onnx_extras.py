@@ -11,9 +11,10 @@ import numpy as np
 from musasim.ops.dtypes import compute_type
 from musasim.ops.operators import creation, indexing, movement, reductions
 from musasim.ops.operators import elementwise as each
-from musasim.ops.operators.checks import one_axis, require_choice
+from musasim.ops.operators.checks import require_choice
 from musasim.ops.operators.einsum import einsum
 from musasim.ops.operators.windows import average_pool
+from musasim.ops.readers import places
 from musasim.ops.readers.lists import number
 from musasim.ops.readers.onnx_table import MEANINGS, means
 from musasim.ops.readers.onnx_tensors import dtype_of
@@ -130,20 +131,19 @@ def _reduced(name: str, *inputs: Any, **attributes: Any) -> Operand:
 
 means("DepthToSpace")(movement.depth_to_space)
 means("SpaceToDepth")(movement.space_to_depth)
+means("NonZero")(places.non_zero)
+means("ScatterND")(places.scatter_nd)
+means("ScatterElements", "Scatter")(places.scatter_elements)
 
 
 @means("OneHot")
 def _one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Operand:
-    count, axis = int(number(depth)), one_axis(axis, indices.ndim + 1)
-    places = movement.unsqueeze(each.cast(indices, np.int64), axis)
-    places = each.where(each.less(places, 0), each.add(places, count), places)
-    classes = movement.reshape(creation.arange(0, count), (count, *[1] * (indices.ndim - axis)))
+    count, given = int(number(depth)), each.cast(indices, np.int64)
+    from_start = each.where(each.less(given, 0), each.add(given, count), given)
     off, on = (indexing.gather(values, np.int64(which)) for which in (0, 1))
-    return each.where(each.equal(places, classes), on, off)
+    return each.where(creation.one_hot(from_start, count, axis), on, off)
 
 
 @means("EyeLike")
 def _eye_like(x: Value, *, dtype: int = 0, k: int = 0) -> Operand:
-    rows, columns = (creation.arange(0, extent) for extent in x.shape)
-    diagonal = each.equal(each.sub(columns, movement.unsqueeze(rows, 1)), k)
-    return each.cast(diagonal, dtype_of(dtype) if dtype else x.dtype)
+    return creation.eye(x.shape, k, dtype_of(dtype) if dtype else x.dtype)

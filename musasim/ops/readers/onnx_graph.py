@@ -21,12 +21,12 @@ from musasim.ops.readers import (  # noqa: F401 - the table
     onnx_layers,
     onnx_microsoft,
     onnx_operators,
-    onnx_places,
     onnx_recurrent,
+    onnx_sequences,
     onnx_signals,
 )
+from musasim.ops.readers.control import Subgraph, branch, loop
 from musasim.ops.readers.external import ModelFiles, read_model_file
-from musasim.ops.readers.onnx_control import CONTROL, Subgraph
 from musasim.ops.readers.onnx_extras import BY_DEFINITION
 from musasim.ops.readers.onnx_table import NEWEST_OPSET, OLDEST_OPSET, find
 from musasim.ops.readers.onnx_tensors import (
@@ -40,6 +40,7 @@ from musasim.ops.readers.onnx_tensors import (
 from musasim.ops.registry import REGISTERED
 from musasim.ops.values import Value
 
+CONTROL: dict[str, Callable[..., Any]] = {"If": branch, "Loop": loop}
 _ADVICE = "An operator can be added with musasim.ops.operator"
 _TYPE_ATTRIBUTES = {"Cast": "to", "QuantizeLinear": "output_dtype"}
 

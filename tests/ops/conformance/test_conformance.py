@@ -12,7 +12,6 @@ from onnx import helper
 import musasim
 from musasim.ops import onnx_backend
 from musasim.ops.readers import onnx_graph
-from musasim.ops.readers.onnx_control import CONTROL
 from musasim.ops.readers.onnx_extras import BY_DEFINITION
 from musasim.ops.readers.onnx_table import MEANINGS, NEWEST_OPSET
 from tests.ops.onnx_builder import Builder
@@ -60,7 +59,7 @@ def test_the_listed_cases_pass(cases):
 
 def test_the_cases_of_the_further_operators_pass(cases):
     # Noise cannot be compared.
-    further = {*MEANINGS, *BY_DEFINITION, *CONTROL} - {*CORE, "RandomUniformLike"}
+    further = {*MEANINGS, *BY_DEFINITION, *onnx_graph.CONTROL} - {*CORE, "RandomUniformLike"}
     names = [
         name
         for name, case in cases.items()

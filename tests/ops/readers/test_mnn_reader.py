@@ -126,6 +126,32 @@ def assorted():
     ]
 
 
+def exported():
+    """What comes of PyTorch's masks, position tables, recurrent layers and squeezes."""
+    g = Builder(opset=17)
+    x, ids = g.feed(normal(3, 4, 5)), g.feed(np.int32([[2], [0]]))
+    sizes = g.Cast(g.feed(np.int32([2, 5, 3, 4])), to=7)
+    places = g.Cast(ids, to=7)
+    branches = {}
+    for name, kind in (("then_branch", "Neg"), ("else_branch", "Exp")):
+        node = onnx.helper.make_node(kind, [x], [name])
+        result = onnx.helper.make_tensor_value_info(name, 1, None)
+        branches[name] = onnx.helper.make_graph([node], name, [], [result])
+    layer = [normal(2, 24, 5), normal(2, 24, 6), normal(2, 48), None, *normal(2, 2, 4, 6)]
+    return g, [
+        g.Resize(normal(2, 5, 2, 3), None, None, sizes, mode="linear"),
+        g.ScatterND(x, places, normal(2, 4, 5)),
+        g.ScatterElements(g.Flatten(x), places, normal(2, 1), axis=1),
+        g.ScatterElements(g.Flatten(x), places, normal(2, 1), reduction="mul"),
+        g.NonZero(g.Relu(x)),
+        g.OneHot(ids, 4, np.float32([-1, 2]), axis=1),
+        g.EyeLike(g.Flatten(x), k=1),
+        g.Trilu(x),
+        *(g.If(g.Less(g.ReduceMax(x, keepdims=0), bound), **branches) for bound in (0.0, 9.0)),
+        *g.LSTM(x, *layer, hidden_size=6, direction="bidirectional", outputs=3),
+    ]
+
+
 def by_hand():
     """What only TensorFlow's and Caffe's converters write, in the JSON form of MNN's schema."""
     nodes = []
@@ -226,7 +252,8 @@ def converted(tmp_path_factory):
     """For each model: its path, its inputs, and MNN's outputs."""
     folder, jobs, feeds = tmp_path_factory.mktemp("mnn"), {}, {}
     variants = {**STORAGE, "static": ["--saveStaticModel"]}
-    for (g, outputs), options in ((network(), variants), (assorted(), {"assorted": []})):
+    models = (network(), variants), (assorted(), {"assorted": []}), (exported(), {"exported": []})
+    for (g, outputs), options in models:
         source = folder / f"{len(jobs)}.onnx"
         onnx.save(g.model(*outputs, typed=True), source)
         for name, words in options.items():
@@ -246,7 +273,7 @@ def converted(tmp_path_factory):
     return {name: (folder / f"{name}.mnn", feeds[name], results[name]) for name in jobs}
 
 
-@pytest.mark.parametrize("name", [*STORAGE, "static", "assorted", "by_hand"])
+@pytest.mark.parametrize("name", [*STORAGE, "static", "assorted", "exported", "by_hand"])
 def test_it_agrees_with_mnn(rank, converted, name):
     path, inputs, expected = converted[name]
     with ops.Model(rank, path) as model:
@@ -285,7 +312,7 @@ def test_external_weights_must_be_whole_unless_only_time_is_wanted(simulated, co
 def test_refusals_come_before_anything_runs(tmp_path):
     blob = {"dims": [1], "external": [0, 4]}
     nets = {
-        "InnerProduct, LSTM, While": [
+        "InnerProduct, LSTM, a While that": [
             {"type": kind, "outputIndexes": [0]} for kind in ("While", "LSTM", "InnerProduct")
         ],
         "leaves the model's folder": [
@@ -297,6 +324,7 @@ def test_refusals_come_before_anything_runs(tmp_path):
                 "externalPath": "../w",
             }
         ],
+        "no subgraph": [{"type": "If", "outputIndexes": [0]}],
         "form a cycle": [{"type": "TanH", "inputIndexes": [0], "outputIndexes": [0]}],
         "names a tensor outside": [{"type": "TanH", "inputIndexes": [-1], "outputIndexes": [0]}],
     }
@@ -360,7 +388,7 @@ def test_a_damaged_file_runs_or_is_explained(converted, name, damage):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["3_bit", "blocks", "static", "by_hand"])
+@pytest.mark.parametrize("name", ["3_bit", "blocks", "static", "exported", "by_hand"])
 def test_fuzzing_stays_in_bounded_memory(converted, name):
     path, random = converted[name][0], np.random.default_rng(0)
     values = [*range(-3, 40), 255, 2**16, 2**24, 2**31 - 1, -(2**31)]

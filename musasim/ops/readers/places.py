@@ -17,7 +17,6 @@ from musasim.ops.operators.creation import full
 from musasim.ops.operators.indexing import gather
 from musasim.ops.operators.movement import concat, reshape
 from musasim.ops.operators.reductions import reduce_max, reduce_min, reduce_prod, reduce_sum
-from musasim.ops.readers.onnx_table import means
 from musasim.ops.registry import Operand
 from musasim.ops.values import Value, constant
 
@@ -30,14 +29,13 @@ _REDUCTIONS = {
 }
 
 
-@means("NonZero")
-def _non_zero(x: Value) -> Operand:
+def non_zero(x: Value) -> Operand:
+    """A row of coordinates for each axis."""
     check_host_memory("the indices", x.size * x.ndim * INT64.itemsize)
     return constant(np.argwhere(x.numpy()).T, INT64)
 
 
-@means("ScatterND")
-def _scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Operand:
+def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Operand:
     require_indices("ScatterND", indices)
     depth = indices.shape[-1]
     if updates.shape != (*indices.shape[:-1], *x.shape[depth:]) or depth > x.ndim:
@@ -46,8 +44,7 @@ def _scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "n
     return _replaced(x, tuple(coordinates), updates, reduction)
 
 
-@means("ScatterElements", "Scatter")
-def _scatter_elements(
+def scatter_elements(
     x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Operand:
     require_indices("ScatterElements", indices)

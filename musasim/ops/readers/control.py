@@ -1,0 +1,54 @@
+"""Branches and loops. Both are settled when a model is planned, and leave only steps."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from musasim.interface.errors import UsageError
+from musasim.ops.dtypes import INT64
+from musasim.ops.graph import Graph
+from musasim.ops.limits import MOST_REPEATS
+from musasim.ops.operators.movement import slice_, stack
+from musasim.ops.readers.lists import number
+from musasim.ops.registry import Operand
+from musasim.ops.values import Value, constant
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    graph: Graph
+    parameters: Sequence[str]
+    captured: Sequence[str]
+    """The values that it reads from the graphs around it."""
+
+    def trace(self, outer: Mapping[str, Value], *arguments: Value) -> list[Value]:
+        given = {name: outer[name] for name in self.captured}
+        return self.graph.trace(given | dict(zip(self.parameters, arguments, strict=True)))
+
+
+def branch(
+    outer: Mapping[str, Value], condition: Value, *, then_branch: Subgraph, else_branch: Subgraph
+) -> list[Value]:
+    return (then_branch if number(condition) else else_branch).trace(outer)
+
+
+def loop(
+    outer: Mapping[str, Value], trips: Value | None, go: Value | None, *state: Value, body: Subgraph
+) -> list[Operand]:
+    """Unrolled. It gives the last state, then the body's other outputs from every turn."""
+    condition, size = go or constant(True), len(state)
+    most = MOST_REPEATS + 1 if trips is None else number(trips)
+    counter = trips.dtype if trips else INT64
+    turns: list[list[Value]] = []
+    while len(turns) < most and number(condition):
+        if len(turns) == MOST_REPEATS:
+            raise UsageError(f"it repeats more often than the limit of {MOST_REPEATS}")
+        condition, *results = body.trace(outer, constant(len(turns), counter), condition, *state)
+        state = tuple(results[:size])
+        turns.append(results[size:])
+    if turns or len(body.graph.outputs) == 1 + size:
+        return [*state, *(stack(parts, 0) for parts in zip(*turns, strict=True))]
+    # Only the body knows the shapes that it would have given.
+    unused = body.trace(outer, constant(0, counter), condition, *state)[1 + size :]
+    return [*state, *(slice_(stack([part], 0), [0], [0]) for part in unused)]
