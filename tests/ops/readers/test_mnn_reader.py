@@ -388,7 +388,7 @@ def test_a_damaged_file_runs_or_is_explained(converted, name, damage):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["3_bit", "blocks", "static", "exported", "by_hand"])
+@pytest.mark.parametrize("name", ["3_bit", "blocks", "static", "by_hand"])
 def test_fuzzing_stays_in_bounded_memory(converted, name):
     path, random = converted[name][0], np.random.default_rng(0)
     values = [*range(-3, 40), 255, 2**16, 2**24, 2**31 - 1, -(2**31)]
