@@ -24,7 +24,7 @@ from .tokens import (
 )
 
 _KEYWORDS = "global|device|constant|shared|managed|launch_bounds|noinline|forceinline"
-_MARKER = re.compile(OPAQUE + rf"|(?P<marker><<<|__(?:{_KEYWORDS})__\b)", re.MULTILINE)
+_MARKER = re.compile(OPAQUE + rf"|(?P<marker><< ?<|__(?:{_KEYWORDS})__\b)", re.MULTILINE)
 _NOT_A_CALLEE = frozenset(("return", "else", "do", "if", "for", "while", "switch", "constexpr"))
 _LOOK_BACK = 4096
 
@@ -51,6 +51,7 @@ class Rewriter:
             "__noinline__": self._noinline,
             "__forceinline__": self._forceinline,
             "<<<": self._launch,
+            "<< <": self._launch,  # as Visual Studio formats it
         }
         for match in _MARKER.finditer(self._source):
             marker = Token(match["marker"] or "", match.start(), match.end())

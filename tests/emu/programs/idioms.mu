@@ -156,7 +156,7 @@ void waiting_for_a_callback() {
 int main() {
     musaProfilerStart();
     arguments();
-    groups<<<2, 64>>>();
+    groups << <2, 64 >> > ();
     intrinsics<<<1, 32>>>();
     built_graphs();
     boxes();
