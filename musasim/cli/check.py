@@ -56,8 +56,9 @@ def main(argv: list[str]) -> int:
     findings = check(rows, profile, arguments.tolerance and arguments.tolerance / 100)
     if not findings:
         raise UsageError(
-            "there is no model of any of these rows. A table without its header needs --tool, and "
-            "other hardware needs --sim PROFILE, which `musasim calibrate` makes"
+            "there is no model of any of these rows. A table without its header needs --tool or "
+            "--gpu, a collective across servers --link-rate, and other hardware --sim PROFILE, "
+            "which `musasim calibrate` makes"
         )
     verdicts = Counter(finding.verdict for finding in findings)
     simulated = any(row.simulated for row in rows)
@@ -118,7 +119,7 @@ def _print_dataset(findings: Sequence[Finding]) -> None:
 def _print_totals(verdicts: Counter[str], unjudged: int) -> None:
     counts = [f"{verdicts['healthy']} healthy", f"{verdicts['short']} short"]
     if verdicts["plausible"]:
-        counts.append(f"{verdicts['plausible']} plausible (it takes a profile to say more)")
+        counts.append(f"{verdicts['plausible']} plausible (lower, but healthy hardware gives it)")
     if verdicts["better"]:
         counts.append(f"{verdicts['better']} better than expected")
     if unjudged:

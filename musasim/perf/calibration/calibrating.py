@@ -17,7 +17,7 @@ from musasim.interface.errors import UsageError
 from musasim.perf.calibration.collective_rows import as_collective
 from musasim.perf.calibration.contract import Experiment, Point, RowModel
 from musasim.perf.calibration.errors import Errors
-from musasim.perf.calibration.fitting import LOOSENESS, NOISE, Floats, Problem, fit
+from musasim.perf.calibration.fitting import LOOSENESS, Floats, Problem, fit
 from musasim.perf.calibration.models import by_model
 from musasim.perf.measurements.rows import GpuRow, Measurement
 
@@ -130,7 +130,7 @@ def _fit_kind(
             "are of another machine or path, --dataset NAME calibrates on one alone."
         )
 
-    slopes = problem.slopes(point) / NOISE
+    slopes = problem.slopes(point) / problem.noise
     knowledge = slopes.T @ slopes + np.eye(len(point)) / LOOSENESS**2
     doubts = np.sqrt(np.diag(np.linalg.inv(knowledge)))
     unknowns = zip(problem.unknowns, doubts, strict=True)
@@ -220,7 +220,7 @@ def _most_telling(
     gains = {}
     for experiment in experiments:
         trial = Problem(model, profile, experiment.rows, problem.unknowns)
-        slopes = trial.slopes(trial.origin) / NOISE
+        slopes = trial.slopes(trial.origin) / problem.noise
         gains[experiment.argv] = slopes.T @ slopes
     chosen: list[tuple[str, ...]] = []
     while gains and len(chosen) < _MOST_SUGGESTIONS:

@@ -6,12 +6,15 @@ import re
 from math import inf
 from typing import NamedTuple
 
+from musasim.hardware.library import StepTraffic
 from musasim.hardware.loading import built_in_names, load_profile
+from musasim.hardware.parameters import Library
 from musasim.hardware.profile import Profile, Provenance
 from musasim.hardware.schema import field_for
 from musasim.perf.collectives.plan import Plan
+from musasim.perf.collectives.predicting import Forecast, by_library
 from musasim.perf.collectives.routing import Routing, typical_seed
-from musasim.perf.collectives.task import ALGORITHMS, MOE, Task
+from musasim.perf.collectives.task import ALGORITHMS, MOE, ROOTED, Task
 from musasim.perf.measurements.records import operation_name
 from musasim.perf.measurements.rows import CollectiveRow, GpuRow
 
@@ -26,6 +29,9 @@ _GPU_LINKS = {
     r"MI35\d": ("mesh", 77e9),
     r"xGMI|MI3\d\d": ("mesh", 64e9),
 }
+# Cards that have only PCIe, or a bridge that is no faster than Gen5 x16.
+_PCIE_CARDS = re.compile(r"PCIe|GeForce|RTX|Radeon|\b(?:L40?S?|L20|A10G?|A[34]0|T4)\b", re.I)
+_PCIE_LINKS = ("switch", 64e9)
 _UNKNOWN_LINKS = ("switch", 900e9)
 # Where the rows are of another GPU, nothing but the wire is known to hold its traffic back.
 _NO_KNOWN_LIMIT = {
@@ -63,6 +69,21 @@ class Job(NamedTuple):
             seed=typical_seed(routing, self.ranks, self.per_node) if self.operation in MOE else 0,
         )
         return plan.task(self.nbytes, self.ranks, self.per_node)
+
+
+class Solved(NamedTuple):
+    """A job's time on the links, by each algorithm, before any library's costs."""
+
+    task: Task
+    traffic: dict[str, list[StepTraffic]]
+
+    def forecast(self, library: Library) -> Forecast:
+        return by_library(library, self.task.volume, self.traffic)
+
+
+def full_rate(operation: str) -> float:
+    """Our broadcast and reduce cross the links twice, and a library's pipelined chain once."""
+    return 2.0 if operation in ROOTED else 1.0
 
 
 def as_collective(row: GpuRow) -> CollectiveRow | None:
@@ -149,6 +170,14 @@ def other_hardware(base: Profile, row: CollectiveRow) -> Profile:
     return base.with_values({key: field_for(key).default for key in inherited}, origin)
 
 
+def has_known_links(row: CollectiveRow) -> bool:
+    """Over PCIe, healthy servers differ tenfold with their switches and sockets."""
+    job = job_of(row)
+    if job is None or job.operation in MOE or job.ranks == 1:
+        return False
+    return _links(row) not in (None, _PCIE_LINKS) and (job.nodes == 1 or bool(row.nic_gbps))
+
+
 def _is_another_gpu(profile: Profile, row: CollectiveRow) -> bool:
     names = (
         set(re.findall(r"[a-z]*\d{2,}", name.lower())) for name in (profile.gpu.name, row.gpu or "")
@@ -159,4 +188,6 @@ def _is_another_gpu(profile: Profile, row: CollectiveRow) -> bool:
 
 def _links(row: CollectiveRow) -> tuple[str, float] | None:
     text = f"{row.intra_link or ''} {row.gpu or ''}"
+    if _PCIE_CARDS.search(row.intra_link or text):
+        return _PCIE_LINKS
     return next((links for name, links in _GPU_LINKS.items() if re.search(name, text, re.I)), None)

@@ -6,21 +6,27 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeAlias
 
 from msgspec import structs
 
-from musasim.hardware.library import EVERY_OPERATION, StepTraffic, library_for
+from musasim.hardware.library import EVERY_OPERATION, library_for
+from musasim.hardware.loading import load_profile
 from musasim.hardware.parameters import Library
 from musasim.hardware.profile import Profile, Provenance
 from musasim.interface.errors import UsageError
+from musasim.perf.calibration import collective_expecting
+from musasim.perf.calibration.collective_guessing import EFFICIENCIES, LEAST_EFFICIENCY, first_guess
 from musasim.perf.calibration.collective_rows import (
     Job,
+    Solved,
+    full_rate,
+    has_known_links,
     job_of,
     other_hardware,
     stated_hardware,
 )
 from musasim.perf.calibration.contract import (
+    Expectation,
     Experiment,
     Point,
     Prediction,
@@ -29,7 +35,7 @@ from musasim.perf.calibration.contract import (
     Trial,
     Unknown,
 )
-from musasim.perf.collectives.predicting import Cluster, by_library
+from musasim.perf.collectives.predicting import Cluster
 from musasim.perf.collectives.task import MOE, ROOTED, Task
 from musasim.perf.measurements.rows import CollectiveRow
 
@@ -38,33 +44,25 @@ _STATED = Provenance("measured", "stated with the measurements")
 _GUESS = Provenance("assumed", "a first guess from the measurements")
 _BOUNDS = {
     "call_time": (1e-7, 1e-1),
-    "gpu_link_efficiency": (0.02, 1.0),
-    "network_efficiency": (0.02, 1.0),
     "peer_time": (1e-9, 1e-3),
     "overlap": (0.05, 1.0),
     "ramp_size": (16.0, 2.0**33),
     "ramp_power": (0.2, 1.0),
-    "ramp_floor": (0.01, 1.0),
+    "ramp_floor": (1e-3, 1.0),
     "knee": (1.0, 3.0),
 }
-# Our broadcast and reduce cross the links twice, where a library's pipelined chain does so once.
-_PIPELINED = dict.fromkeys(("gpu_link_efficiency", "network_efficiency"), (0.02, 2.0))
 _SHAPE = ("ramp_size", "ramp_power", "ramp_floor", "knee")
+_ANY_SERVER = "s5000"
 _MOST_REMEMBERED = 4096
 _SHORTEST_SWEEP = 4
-Traffic: TypeAlias = dict[str, list[StepTraffic]]
-
-
-class _Solved(NamedTuple):
-    task: Task
-    traffic: Traffic
+_NOISE_OF_A_SWEEP = 0.08
 
 
 class CollectiveModel(RowModel[CollectiveRow]):
     """Rows are taken to be the vendor's library's, which is what nccl-tests and its ports time."""
 
     def __init__(self) -> None:
-        self._solved: dict[tuple[object, Job], _Solved | None] = {}
+        self._solved: dict[tuple[object, Job], Solved | None] = {}
 
     def predict(self, profile: Profile, rows: Sequence[CollectiveRow]) -> list[Prediction | None]:
         return list(self.predictor(profile, rows)(profile))
@@ -81,6 +79,11 @@ class CollectiveModel(RowModel[CollectiveRow]):
             ]
 
         return predict
+
+    def noise(self, rows: Sequence[CollectiveRow]) -> float:
+        """A library changes protocol with size, which puts steps in a sweep."""
+        has_sweep = any(len({row.bytes for row in own}) > 1 for own in _grouped(rows, _sweep))
+        return _NOISE_OF_A_SWEEP if has_sweep else super().noise(rows)
 
     def point(self, row: CollectiveRow) -> Point | None:
         job = job_of(row)
@@ -108,6 +111,10 @@ class CollectiveModel(RowModel[CollectiveRow]):
                 "Rows across servers state no link rate, so the base's is taken. If that is wrong, "
                 "the fit blames the library: give --link-rate."
             )
+        if any(not row.operation or not (row.ranks or row.gpus_per_node) for row in kept):
+            remarks.append(
+                "Some rows do not show their job: give --operation, --nodes and --gpus-per-node."
+            )
         return kept, remarks
 
     def starts(self, base: Profile, rows: Sequence[CollectiveRow]) -> list[Profile]:
@@ -116,20 +123,27 @@ class CollectiveModel(RowModel[CollectiveRow]):
         guesses: dict[str, float] = {}
         for operation, own in _by_operation(rows).items():
             solved = zip(own, self._solve(start, own), strict=True)
-            guess = _guess([(row, each) for row, each in solved if each])
-            guesses |= {f"library.{operation}.{name}": value for name, value in guess.items()}
+            if times := [(_seconds(row, each.task), each) for row, each in solved if each]:
+                # Every parameter is set, so that none is inherited from another library.
+                guess = structs.asdict(first_guess(times))
+                guesses |= {f"library.{operation}.{name}": value for name, value in guess.items()}
         return [start.with_values(guesses, _GUESS)]
 
     def unknowns(self, profile: Profile, rows: Sequence[CollectiveRow]) -> list[Unknown]:
         found = []
         for operation, own in _by_operation(rows).items():
             jobs = [job for row in own if (job := job_of(row))]
-            names = ["call_time", "gpu_link_efficiency", "network_efficiency"]
+            names = ["call_time", *EFFICIENCIES]
             if operation not in MOE:
                 sweep = len({job.nbytes for job in jobs}) > 1
                 names += ["overlap", *(_SHAPE if sweep else [])]
                 names += ["peer_time"] if len({job.ranks for job in jobs}) > 1 else []
-            bounds = _BOUNDS | _PIPELINED if operation in ROOTED else _BOUNDS
+            start = library_for(profile, operation) or Library()
+            # Rows can beat the links that we know of: a switch may reduce, or NVLink span servers.
+            bounds = _BOUNDS | {
+                name: (LEAST_EFFICIENCY, max(full_rate(operation), 1.05 * getattr(start, name)))
+                for name in EFFICIENCIES
+            }
             found += [Unknown(f"library.{operation}.{name}", *bounds[name]) for name in names]
         return found
 
@@ -140,7 +154,7 @@ class CollectiveModel(RowModel[CollectiveRow]):
             return fitted
         operation = max(counts, key=lambda name: (name not in ROOTED, counts[name]))
         library = structs.asdict(library_for(fitted, operation) or Library())
-        library |= {name: min(library[name], 1.0) for name in _PIPELINED}
+        library |= {name: min(library[name], 1.0) for name in EFFICIENCIES}
         # On another GPU, the base's figures for single operations no longer hold.
         stale = fitted.library.keys() - {*counts, *MOE} if fitted.gpu.name != base.gpu.name else ()
         values = {
@@ -169,7 +183,7 @@ class CollectiveModel(RowModel[CollectiveRow]):
 
     def trials(self, rows: Sequence[CollectiveRow]) -> list[Trial]:
         found = []
-        for sweep in _grouped(rows, lambda row: (row.dataset, row.operation, row.ranks)):
+        for sweep in _grouped(rows, _sweep):
             if len(sweep) >= _SHORTEST_SWEEP:
                 sweep.sort(key=lambda row: row.bytes or 0)
                 unseen = [row for at, row in enumerate(sweep) if at % 3]
@@ -184,12 +198,29 @@ class CollectiveModel(RowModel[CollectiveRow]):
             found.append(Trial("DeepEP, two rank counts", fitted, unseen))
         return found
 
-    def _solve(self, profile: Profile, rows: Sequence[CollectiveRow]) -> list[_Solved | None]:
+    def expect(
+        self, profile: Profile | None, rows: Sequence[CollectiveRow]
+    ) -> list[Expectation | None]:
+        found = {
+            row: each and collective_expecting.allowing_for_steps(row, each)
+            for row, each in zip(rows, super().expect(profile, rows), strict=True)
+        }
+        unprofiled = [row for row in rows if not (profile or found[row]) and has_known_links(row)]
+        for own in _grouped(unprofiled, lambda row: (row.gpu, row.intra_link)):
+            hardware = other_hardware(load_profile(_ANY_SERVER), own[0])
+            for row, solved in zip(own, self._solve(hardware, own), strict=True):
+                found[row] = solved and _of_the_links(row, solved, hardware)
+        for sweep in _grouped(rows, _sweep):
+            if judged := {row: each for row in sweep if (each := found[row])}:
+                found |= collective_expecting.with_causes(judged)
+        return [found[row] for row in rows]
+
+    def _solve(self, profile: Profile, rows: Sequence[CollectiveRow]) -> list[Solved | None]:
         """The library's costs play no part here, so solutions serve every fit of this hardware."""
         if len(self._solved) > _MOST_REMEMBERED:
             self._solved.clear()
         clusters: dict[object, Cluster] = {}
-        found: list[_Solved | None] = []
+        found: list[Solved | None] = []
         for row in rows:
             job = job_of(row)
             if job is None:
@@ -203,7 +234,7 @@ class CollectiveModel(RowModel[CollectiveRow]):
                     if place not in clusters:
                         clusters[place] = Cluster(own, job.nodes, job.per_node)
                     task = job.task()
-                    solved = _Solved(task, clusters[place].traffic(task, job.algorithm))
+                    solved = Solved(task, clusters[place].traffic(task, job.algorithm))
                 except UsageError:  # Beyond the solver's limits.
                     solved = None
                 self._solved[hardware, job] = solved
@@ -211,9 +242,9 @@ class CollectiveModel(RowModel[CollectiveRow]):
         return found
 
 
-def _figure(row: CollectiveRow, solved: _Solved, library: Library) -> Prediction | None:
+def _figure(row: CollectiveRow, solved: Solved, library: Library) -> Prediction | None:
     task = solved.task
-    forecast = by_library(library, task.volume, solved.traffic)
+    forecast = solved.forecast(library)
     seconds = forecast.seconds
     if not seconds or (row.metric != "time" and not _counted(row, task)):
         return None
@@ -222,39 +253,23 @@ def _figure(row: CollectiveRow, solved: _Solved, library: Library) -> Prediction
     )
 
 
+def _of_the_links(row: CollectiveRow, solved: Solved, hardware: Profile) -> Expectation | None:
+    libraries = collective_expecting.quick_and_modest(solved.task.operation, hardware.mtlink)
+    best, poorest = (_figure(row, solved, library) for library in libraries)
+    return best and poorest and Expectation(best, poorest.si, collective_expecting.CEILING)
+
+
 def _counted(row: CollectiveRow, task: Task) -> float:
     """The bytes in a row's bandwidth."""
     return task.volume * (task.bus_factor if row.metric == "busbw" else 1)
 
 
-def _guess(rows: Sequence[tuple[CollectiveRow, _Solved]]) -> dict[str, float]:
-    """A value for every parameter, so that none is inherited from another library."""
-    times = [
-        (row.si if row.metric == "time" else _counted(row, solved.task) / row.si, solved)
-        for row, solved in rows
-    ]
-    if not times:
-        return {}
-    seconds, solved = min(times, key=lambda pair: pair[0])
-    task = solved.task
-    on_links = by_library(Library(), task.volume, solved.traffic).seconds
-    moe = task.operation in MOE
-    spare = max(seconds - on_links, 0.1 * seconds)
-    several = len({each.task.ranks for _, each in times}) > 1 and not moe
-    return {
-        # What a long run has to spare is mostly lost bandwidth, not the cost of a call.
-        "call_time": spare * (0.7 if several else 1) if moe or seconds < 4e-4 else 3e-5,
-        "step_time": 0.0,
-        "peer_time": min(0.1 * spare / task.ranks, 1e-6) if several else 0.0,
-        # What NCCL and DeepEP are reported to reach of NVLink.
-        "gpu_link_efficiency": 0.8,
-        "network_efficiency": 0.95,
-        "overlap": 0.0 if moe else 0.9,
-        "ramp_size": 0.0 if moe else 2.0**20,
-        "ramp_power": 0.5,
-        "ramp_floor": 0.3,
-        "knee": 1.0 if moe else 1.2,
-    }
+def _seconds(row: CollectiveRow, task: Task) -> float:
+    return row.si if row.metric == "time" else _counted(row, task) / row.si
+
+
+def _sweep(row: CollectiveRow) -> object:
+    return row.dataset, row.operation, row.ranks
 
 
 def _by_operation(rows: Sequence[CollectiveRow]) -> dict[str, list[CollectiveRow]]:

@@ -100,6 +100,10 @@ class RowModel(ABC, Generic[R]):
     def unknowns(self, profile: Profile, rows: Sequence[R]) -> Sequence[Unknown]:
         """What to fit. Those that the rows turn out not to determine stay near their start."""
 
+    def noise(self, rows: Sequence[R]) -> float:
+        """In a fit, a row that misses by more than this share counts for less and less."""
+        return 0.03
+
     def predictor(self, profile: Profile, rows: Sequence[R]) -> Predictor:
         """`predict` for a fit's many profiles, which differ from this one in the unknowns alone."""
         return lambda trial: self.predict(trial, rows)

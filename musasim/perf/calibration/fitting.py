@@ -17,8 +17,6 @@ from musasim.perf.measurements.rows import Measurement
 
 Floats: TypeAlias = NDArray[np.float64]
 
-NOISE = 0.03
-"""A row that misses by more than this share counts for less and less."""
 LOOSENESS = 3.0
 """How far a parameter's logarithm may stray from its start, for the price of one noisy row."""
 _STEP = 2e-3
@@ -41,6 +39,7 @@ class Problem:
         unknowns: Sequence[Unknown],
     ) -> None:
         self.start, self.unknowns = start, unknowns
+        self.noise = model.noise(rows)
         self._predict = model.predictor(start, rows)
         self._measured = np.log([row.si for row in rows])
         self._low = np.log([unknown.low for unknown in unknowns])
@@ -87,7 +86,7 @@ class Problem:
         return self._without_idle_moves(point)
 
     def _residuals(self, point: Floats) -> Floats:
-        return np.concatenate([self.misses(point) / NOISE, (point - self.origin) / LOOSENESS])
+        return np.concatenate([self.misses(point) / self.noise, (point - self.origin) / LOOSENESS])
 
     def _influential(self, point: Floats) -> list[int]:
         here = self.misses(point)
@@ -115,7 +114,7 @@ class Problem:
         result = least_squares(
             lambda part: self._residuals(at(part)),
             point[free] - shift,
-            lambda part: np.vstack([self.slopes(at(part), free) / NOISE, pull]),
+            lambda part: np.vstack([self.slopes(at(part), free) / self.noise, pull]),
             bounds=(self._low[free] - shift - 1e-9, self._high[free] - shift + 1e-9),
             loss=_cauchy_by_reweighting,
             max_nfev=_MOST_STEPS,

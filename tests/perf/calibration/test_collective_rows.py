@@ -8,6 +8,7 @@ from musasim.cli.main import main
 from musasim.hardware.library import library_for
 from musasim.hardware.loading import load_profile
 from musasim.perf.calibration.calibrating import calibrate
+from musasim.perf.calibration.checking import check
 from musasim.perf.calibration.collectives import MODEL
 from musasim.perf.calibration.validating import compare
 from musasim.perf.measurements import published
@@ -86,3 +87,66 @@ def test_a_link_rate_that_is_assumed_is_mentioned():
 
     assert "--link-rate" in remarks(nodes=2)[0]
     assert not remarks(nodes=2, nic_gbps=200) and not remarks(nodes=1)
+
+
+def all_reduces(busbw, **place):
+    factor = 2 * (place["ranks"] - 1) / place["ranks"]
+    sizes = [2**power for power in range(10, 35, 3)]
+    return [timed("all_reduce", size, 20e-6 + factor * size / busbw, **place) for size in sizes]
+
+
+@pytest.mark.parametrize(
+    ("busbw", "place"),
+    [
+        (4e9, {"gpu": "NVIDIA GeForce RTX 4090", "ranks": 8}),
+        (2e9, {"gpu": "Unheard-of 100", "ranks": 4}),
+        (480e9, {"gpu": "H100", "ranks": 8}),
+        (0.3e9, {"gpu": "H100", "ranks": 16, "nodes": 2, "nic_gbps": 400}),
+        (800e9, {"gpu": "GB200", "ranks": 16, "nodes": 4, "nic_gbps": 400}),
+    ],
+)
+def test_rates_far_from_the_known_links_are_fitted(busbw, place):
+    sweep = all_reduces(busbw, **place)
+    profile = calibrate(sweep[::2], assess=False).profile
+    assert max(abs(found.error) for found in compare(sweep[-3:], profile)) < 0.03
+
+
+def test_a_card_on_pcie_gets_no_faster_link():
+    rows = all_reduces(15e9, gpu="NVIDIA A100-PCIE-40GB", ranks=4)
+    assert calibrate(rows, assess=False).profile.mtlink.rate == 64e9
+    assert check(rows, None) == []
+
+
+@pytest.mark.parametrize(
+    ("busbw", "place", "verdict", "cause"),
+    [
+        (480e9, {"ranks": 8}, "healthy", ""),
+        (360e9, {"ranks": 8}, "plausible", ""),
+        (25e9, {"ranks": 8}, "short", "over PCIe"),
+        (12e9, {"ranks": 16, "nodes": 2, "nic_gbps": 400}, "short", "--nics-per-node"),
+        (12e9, {"ranks": 16, "nodes": 2, "nic_gbps": 400, "nics_per_node": 8}, "short", "TCP"),
+    ],
+)
+def test_with_no_profile_the_links_judge(busbw, place, verdict, cause):
+    finding = check(all_reduces(busbw, gpu="H100", **place), None)[-1]
+    assert finding.verdict == verdict
+    assert cause in "".join(finding.causes[:1])
+
+
+def test_one_slow_size_is_not_blamed_on_the_links():
+    sweep = all_reduces(480e9, gpu="H100", ranks=8)
+    sweep[-2] = replace(sweep[-2], value=5 * sweep[-2].value)
+    [dip] = [finding for finding in check(sweep, None) if finding.verdict == "short"]
+    assert "at this size" in dip.causes[0]
+
+
+def test_a_profile_allows_for_steps_at_middling_sizes_only():
+    sweep = all_reduces(360e9, gpu="H100", ranks=8)
+    profile = calibrate(sweep, assess=False).profile
+    findings = check([replace(row, value=1.35 * row.value) for row in sweep], profile)
+    verdicts = {finding.row.bytes: finding.verdict for finding in findings}
+    assert (verdicts[2**19], verdicts[2**31]) == ("plausible", "short")
+
+
+def test_a_job_that_is_not_shown_is_asked_for():
+    assert "--nodes" in MODEL.fittable([timed("all_reduce", 2**30, 0.01)])[1][0]

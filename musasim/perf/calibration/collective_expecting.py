@@ -1,0 +1,73 @@
+"""What a healthy collective gives on hardware with no profile, and why one may fall short."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+
+from musasim.hardware.parameters import Library, MtLink
+from musasim.perf.calibration.collective_rows import full_rate, job_of
+from musasim.perf.calibration.contract import Expectation
+from musasim.perf.collectives.task import MOE
+from musasim.perf.measurements.rows import CollectiveRow
+
+CEILING = "the links' ceiling"
+_LATENCY_BOUND = 1 << 20
+_ONE_PROTOCOL = 256 << 20
+_STEP = 1.3
+_FIRST_REDUCING_SWITCH = 450e9  # NVLink 4
+_MODEST = Library(
+    call_time=200e-6,
+    step_time=10e-6,
+    gpu_link_efficiency=0.55,
+    network_efficiency=0.55,
+    ramp_size=32 << 20,
+    ramp_power=0.75,
+)
+
+
+def quick_and_modest(operation: str, links: MtLink) -> tuple[Library, Library]:
+    """Published sweeps of healthy servers lie between these two."""
+    switch_reduces = operation == "all_reduce" and links.rate >= _FIRST_REDUCING_SWITCH
+    quick = Library(
+        call_time=4e-6,
+        gpu_link_efficiency=1.0 if switch_reduces else 0.85 * full_rate(operation),
+        network_efficiency=full_rate(operation),
+        overlap=1.0,
+    )
+    return quick, _MODEST
+
+
+def allowing_for_steps(row: CollectiveRow, found: Expectation) -> Expectation:
+    """A profile's smooth curve passes between the steps where a library changes protocol."""
+    job = job_of(row)
+    if job is None or job.operation in MOE or job.nbytes >= _ONE_PROTOCOL:
+        return found
+    return found._replace(poorest=found.poorest * _STEP ** (1 if row.quantity == "time" else -1))
+
+
+def with_causes(sweep: Mapping[CollectiveRow, Expectation]) -> dict[CollectiveRow, Expectation]:
+    largest = max(sweep, key=lambda row: row.bytes or 0)
+    poorest = sweep[largest].poorest
+    ends_well = largest.si <= poorest if largest.quantity == "time" else largest.si >= poorest
+    return {
+        row: found._replace(causes=partial(_causes, row, ends_well=ends_well))
+        for row, found in sweep.items()
+    }
+
+
+def _causes(row: CollectiveRow, *, ends_well: bool) -> list[str]:
+    """The likeliest first."""
+    job = job_of(row)
+    if job is None or job.nbytes < _LATENCY_BOUND:
+        return ["a slow or busy CPU, or one late rank: small buffers go at their pace"]
+    if ends_well:
+        return ["a poor choice of algorithm at this size, or a disturbed run: the largest is fine"]
+    if job.nodes == 1:
+        return ["the GPUs talk over PCIe or host memory, or one of their links is down"]
+    fewer_nics = [] if row.nics_per_node else ["fewer NICs than GPUs; if so, give --nics-per-node"]
+    return [
+        *fewer_nics,
+        "traffic goes by TCP, through host memory or on too few NICs; see the library's debug log",
+        "a slow link or a congested fabric; `musasim matrix` compares paths",
+    ]
