@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from musasim.hardware.cache import miss_share
 from musasim.hardware.links import Demands, Kind
 from musasim.hardware.parameters import Gpu, Implementation
 from musasim.hardware.profile import Profile
 from musasim.hardware.rdma import soft_maximum
 from musasim.hardware.topology import Topology
-from musasim.interface.kernel import Cost
+from musasim.interface.kernel import Cost, Estimate
 
 _IDEAL = Implementation()
 
@@ -23,8 +24,13 @@ class GpuWork(NamedTuple):
     bound: str
     demands: Demands
 
+    @property
+    def estimate(self) -> Estimate:
+        return Estimate(self.latency + self.seconds, self.bound)
 
-def kernel_work(profile: Profile, cost: Cost, gpu: int = 0) -> GpuWork:
+
+def kernel_work(profile: Profile, cost: Cost, gpu: int = 0, missed: float | None = None) -> GpuWork:
+    """`missed` is the share of its bytes that the cache lacks; by default, as if it repeated."""
     chip, code = profile.gpu, implementation_of(profile, cost.implementation)
     busy = (
         cost.operations / (peak_rate(chip, cost) * _efficiency(code, cost))
@@ -35,7 +41,10 @@ def kernel_work(profile: Profile, cost: Cost, gpu: int = 0) -> GpuWork:
     waves = cost.tiles / chip.processors
     compute = (busy * math.ceil(waves) / waves if waves else busy) + cost.depth * code.depth_time
 
-    missed = _miss_share(chip, cost.bytes)
+    if not cost.cached:
+        missed = 1.0
+    elif missed is None:
+        missed = miss_share(chip, cost.bytes)
     from_memory = cost.bytes * missed / (chip.memory_bandwidth * code.memory_efficiency)
     from_cache = cost.bytes * (1 - missed) / (chip.cache_bandwidth * code.cache_efficiency)
     memory = from_memory + from_cache
@@ -100,11 +109,3 @@ def _efficiency(code: Implementation, cost: Cost) -> float:
     return min(
         1.0, code.matrix_efficiency * (code.eight_bit_factor if "8" in cost.precision else 1)
     )
-
-
-def _miss_share(chip: Gpu, nbytes: float) -> float:
-    """A logistic curve over the logarithm of the working set."""
-    if not chip.cache:
-        return 1.0
-    beyond = math.log(max(nbytes, 1) / (chip.cache * chip.cache_reach))
-    return (1 + math.tanh(chip.cache_edge * beyond / 2)) / 2

@@ -124,7 +124,7 @@ class Device(Resource, ABC):
         raise UnsupportedError(f"{self} has no vendor's collectives; use musasim.Collective")
 
     def estimate(self, cost: Cost) -> Estimate | None:
-        """What a launch would take, where the device has a model of itself."""
+        """What a launch would take if repeated alone, where the device has a model of itself."""
         return None
 
     @abstractmethod

@@ -69,6 +69,8 @@ class Cost:
     """Bytes that the tiles fetch, each for itself, from the cache."""
     implementation: str = "musasim"
     """Whose code it is: efficiency belongs to an implementation, not to the chip."""
+    cached: bool = True
+    """False if its bytes come from memory whatever ran before, as when a NIC delivers them."""
 
 
 @dataclass(frozen=True)

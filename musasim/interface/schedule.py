@@ -122,5 +122,5 @@ def running_total(ranks: Integers, amounts: Integers) -> Integers:
 
 
 def local_cost(nbytes: int, inputs: int = 0) -> Cost:
-    """Of a sum, a copy or a reordering that writes `nbytes`."""
-    return Cost(bytes=(inputs + 2) * nbytes)
+    """Of a sum or a reordering that writes `nbytes`."""
+    return Cost(bytes=(inputs + 2) * nbytes, cached=False)

@@ -18,7 +18,7 @@ from musasim.interface.errors import (
     require_range,
     require_type,
 )
-from musasim.interface.kernel import Kernel, Param, Scalar
+from musasim.interface.kernel import Estimate, Kernel, Param, Scalar
 from musasim.interface.memory import Buffer, Bytes, DeviceBuffer, HostBuffer
 from musasim.interface.resource import Resource
 
@@ -62,6 +62,10 @@ class Graph(Resource, ABC):
     @abstractmethod
     def launch(self) -> None:
         """Queue all of it on the stream that captured it, at the cost of one launch."""
+
+    def estimates(self) -> list[Estimate] | None:
+        """Each step's time as the graph is replayed, where the device has a model of itself."""
+        return None
 
 
 class Stream(Resource, ABC):

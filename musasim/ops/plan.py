@@ -6,12 +6,13 @@ import collections
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
 from musasim.interface.device import Device
 from musasim.interface.errors import OutOfMemoryError, UnsupportedError, UsageError
-from musasim.interface.kernel import Cost, Scalar
+from musasim.interface.kernel import Cost, Estimate, Scalar
 from musasim.interface.memory import DeviceBuffer
 from musasim.interface.resource import Resource
 from musasim.ops.arena import Block, place
@@ -136,11 +137,19 @@ class Plan(Resource):
         self._stream.synchronize()
         return self._timed(self.launch, repeats) / repeats
 
-    def profile(self, repeats: int = 10) -> list[StepTime]:
-        """Each step's time: from the device's model of itself, or else by running it alone."""
+    def profile(self, repeats: int = 10, *, alone: bool = False) -> list[StepTime]:
+        """Each step's time: from the device's model of itself, or else by running it alone.
+
+        A step that repeats alone finds its data in the cache. With `alone`, it is modelled so too.
+        """
         self._require_open()
-        pairs = zip(self._stages, self._queues, strict=True)
-        return [self._step_time(stage, queue, repeats) for stage, queue in pairs]
+        in_order = None if alone or self._graph is None else self._graph.estimates()
+        calls = (call for stage in self._stages for call in stage.calls)
+        estimates = iter(in_order or (self._stream.device.estimate(_cost(call)) for call in calls))
+        return [
+            self._step_time(stage, queue, repeats, list(islice(estimates, len(queue))))
+            for stage, queue in zip(self._stages, self._queues, strict=True)
+        ]
 
     def _require_room(self, constants: Mapping[Value, Storage], host_backed: bool) -> None:
         device = self._stream.device
@@ -194,10 +203,15 @@ class Plan(Resource):
             with self._stream.record() as end:
                 return end.seconds_since(start)
 
-    def _step_time(self, stage: Stage, queue: list[Callable[[], None]], repeats: int) -> StepTime:
+    def _step_time(
+        self,
+        stage: Stage,
+        queue: list[Callable[[], None]],
+        repeats: int,
+        modelled: list[Estimate | None],
+    ) -> StepTime:
         costs = [_cost(call) for call in stage.calls]
-        estimates = [found for cost in costs if (found := self._stream.device.estimate(cost))]
-        if estimates:
+        if estimates := list(filter(None, modelled)):
             seconds = sum(estimate.seconds for estimate in estimates)
             bound = max(estimates, key=lambda estimate: estimate.seconds).bound
         else:

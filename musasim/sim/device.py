@@ -66,8 +66,7 @@ class SimDevice(Device):
             stream.synchronize()
 
     def estimate(self, cost: Cost) -> Estimate:
-        work = kernel_work(self.world.profile, checked_cost(cost, "the cost to estimate"))
-        return Estimate(work.latency + work.seconds, work.bound)
+        return kernel_work(self.world.profile, checked_cost(cost, "the cost to estimate")).estimate
 
     def suffers(self, kind: FaultKind) -> bool:
         if not self.world.faults.planned:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from musasim.hardware.cache import Access, Cache
 from musasim.hardware.gpu_time import GpuWork, copy_work, kernel_work
 from musasim.hardware.links import Demands, add
 from musasim.interface.errors import (
@@ -42,6 +43,23 @@ class Step(NamedTuple):
     uses: list[Use]
     effect: Callable[[], object]
     line: str
+    cost: Cost | None = None
+    """A kernel's. Its work is then settled when it starts, by `work_in`."""
+
+
+def work_in(cache: Cache, device: SimDevice, step: Step) -> GpuWork:
+    """A step's work after what the cache has seen, which then holds this step's buffers."""
+    accesses = [
+        Access(buffer.address, buffer.address + buffer.nbytes, reads)
+        for buffer, reads, _ in step.uses
+        if isinstance(buffer, DeviceBuffer) and buffer.device is device
+    ]
+    if step.cost is None:
+        cache.run(sum(stop - start for start, stop, _ in accesses), accesses)
+        return step.work
+    missed = cache.run(step.cost.bytes, accesses)
+    work = kernel_work(device.world.profile, step.cost, device.number, missed)
+    return _with_peer_memory(device, work, step.uses)
 
 
 def is_pageable(end: CopyEnd) -> bool:
@@ -100,8 +118,7 @@ def kernel_step(device: SimDevice, launch: Launch) -> Step:
 
     work = kernel_work(device.world.profile, cost, device.number)
     uses = [Use(arg, p.reads, p.writes) for p, arg in arguments if isinstance(arg, Buffer)]
-    work = _with_peer_memory(device, work, uses)
-    return Step(f"kernel {kernel.name}", work, uses, effect, line)
+    return Step(f"kernel {kernel.name}", work, uses, effect, line, cost)
 
 
 def checked_cost(cost: Cost, what: str) -> Cost:

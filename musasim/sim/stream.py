@@ -6,14 +6,16 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
+from musasim.hardware.cache import Cache
 from musasim.interface.errors import CheckError, UsageError, misuse, require_callable, require_type
+from musasim.interface.kernel import Estimate
 from musasim.interface.memory import DeviceBuffer
 from musasim.interface.stream import CopyEnd, Event, Graph, Launch, Stream
 from musasim.sim.engine import Timer
 from musasim.sim.memory import locate
 from musasim.sim.network import Flow
 from musasim.sim.ordering import START, Clock, join
-from musasim.sim.steps import Step, copy_step, fill_step, is_pageable, kernel_step
+from musasim.sim.steps import Step, copy_step, fill_step, is_pageable, kernel_step, work_in
 from musasim.sim.storage import Touch
 
 if TYPE_CHECKING:
@@ -68,6 +70,12 @@ class SimGraph(Graph):
             for use in step.uses:
                 use.buffer._allocation._require_open()
         self._stream.submit(self._steps, self._stream.device.world.profile.gpu.graph_launch_time)
+
+    def estimates(self) -> list[Estimate]:
+        device = self._stream.device
+        cache = Cache(device.world.profile.gpu)
+        works = [work_in(cache, device, step) for step in 2 * self._steps]
+        return [work.estimate for work in works[len(self._steps) :]]
 
 
 class SimStream(Stream):
@@ -209,7 +217,8 @@ class SimStream(Stream):
             item.waiting.append(self)
 
     def _begin(self, timer: Timer) -> None:
-        work = cast(Step, self._queue[0][1]).work
+        step = cast(Step, self._queue[0][1])
+        work = work_in(self._world.caches[self.device.number], self.device, step)
         if not work.seconds:
             self._retire(timer)
             return

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from greenlet import getcurrent, greenlet
 
+from musasim.hardware.cache import Cache
 from musasim.hardware.faults import Fault
 from musasim.hardware.profile import Profile
 from musasim.hardware.topology import Topology
@@ -64,6 +65,7 @@ class World:
         self.barrier = Barrier(self)
 
         self.memory_in_use: Counter[int] = Counter()
+        self.caches: dict[int, Cache] = defaultdict(partial(Cache, profile.gpu))
         self.exported: dict[int, SimDeviceAllocation] = {}
         self.queue_pairs: dict[int, SimQueuePair] = {}
         self.watchers: dict[int, dict[Callable[[], object], None]] = defaultdict(dict)

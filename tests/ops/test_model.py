@@ -67,7 +67,7 @@ def test_steps_are_measured_where_the_device_has_no_model_of_itself(simulated, m
         plan = model.plan(rows(64))
         modelled = plan.profile()
         monkeypatch.setattr(simulated.device(), "estimate", lambda cost: None)
-        measured = plan.profile()
+        measured = plan.profile(alone=True)
     assert [step.bound for step in measured] == [None] * len(modelled)
     for ours, theirs in zip(measured, modelled, strict=True):
         assert ours.seconds == pytest.approx(theirs.seconds, rel=0.5)
@@ -176,3 +176,20 @@ def test_huge_tensors_are_refused_before_they_are_made(
     g = Builder()
     with pytest.raises(error, match=message):
         ops.Model(simulated, g.model(g.ReduceMax(g.ConstantOfShape(extents)))).run({})
+
+
+def test_weights_that_fit_the_cache_only_one_by_one_come_from_memory():
+    g = Builder()
+    x = g.feed(np.zeros((1, 1024), np.float32))
+    for layer in range(12):
+        x = g.MatMul(x, np.full((1024, 1024), layer, np.float32))
+    small = {"gpu.cache": "8 MiB", "gpu.memory_bandwidth": "100 GB/s"}
+    with (
+        musasim.open(sim="s5000", timing_only=True, overrides=small) as rank,
+        ops.Model(rank, g.model(x)) as model,
+    ):
+        plan = model.plan(g.feeds)
+        from_memory = plan.weight_bytes / 100e9
+        steps = sum(step.seconds for step in plan.profile())
+        assert from_memory < steps == pytest.approx(plan.time(3), rel=0.03)
+        assert sum(step.seconds for step in plan.profile(alone=True)) < from_memory

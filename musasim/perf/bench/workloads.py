@@ -142,7 +142,7 @@ def time_operator(rank: Rank, case: Case, repeats: int) -> list[StepTime]:
     with ops.Model(rank, graph) as model:
         plan = model.plan(inputs)
         plan.launch()
-        steps = plan.profile(repeats)
+        steps = plan.profile(repeats, alone=True)
     return [step for step in steps if _MEASURED in step.kinds]
 
 

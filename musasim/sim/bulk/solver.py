@@ -13,6 +13,7 @@ from musasim.hardware.library import Crossing, StepTraffic
 from musasim.hardware.profile import Profile
 from musasim.hardware.topology import Topology
 from musasim.interface.errors import UsageError, require_range
+from musasim.interface.kernel import Cost
 from musasim.interface.schedule import (
     Phase,
     Reorder,
@@ -202,13 +203,14 @@ class BulkSolver:
         """Each rank's time to queue its kernel or copy and see it done, and what that goes on."""
         gpu = self._profile.gpu
         if isinstance(work, Reorder):
-            ranks, inputs, call = np.arange(self._ranks), 0, gpu.launch_time
+            ranks, inputs, copies = np.arange(self._ranks), 0, False
             nbytes = np.full(self._ranks, work.piece * len(work.order))
         else:
-            ranks, nbytes, inputs = work.rank, work.nbytes, work.inputs
-            call = gpu.launch_time if inputs else gpu.copy_call_time
+            ranks, nbytes, inputs, copies = work.rank, work.nbytes, work.inputs, not work.inputs
+        call = gpu.copy_call_time if copies else gpu.launch_time
         sizes, which = np.unique(nbytes, return_inverse=True)
-        kernels = [kernel_work(self._profile, local_cost(size, inputs)) for size in sizes.tolist()]
+        costs = [Cost(2 * size) if copies else local_cost(size, inputs) for size in sizes.tolist()]
+        kernels = [kernel_work(self._profile, cost) for cost in costs]
         times = np.array([kernel.latency + kernel.seconds for kernel in kernels])
         seconds = np.zeros(self._ranks)
         seconds[ranks] = (call + times + gpu.sync_latency * (times > 0))[which]
