@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from musasim.hardware.parameters import Gpu
 
-# Enough for the tensors of a large model that fit in a cache; it bounds a launch's cost.
-_MOST_REMEMBERED = 1024
+# Enough for a model whose weights fit in a cache; it bounds the work of one look-up.
+_MOST_LAUNCHES = 400
 _SURELY_MISSED = 0.999
 
 
@@ -29,48 +29,61 @@ def miss_share(chip: Gpu, working_set: float) -> float:
     return (1 + math.tanh(chip.cache_edge * beyond / 2)) / 2
 
 
+class _Held(NamedTuple):
+    start: int
+    stop: int
+    nbytes: float
+    """Those of the range that were moved."""
+
+
+class _Launch(NamedTuple):
+    nbytes: float
+    held: list[_Held]
+    """Its buffers, less those that a later launch has used."""
+
+
 class Cache:
     """Least recently used, by whole buffers."""
 
     def __init__(self, chip: Gpu) -> None:
         self._chip = chip
-        # Each range and the bytes of it that were moved, the newest first.
-        self._held: list[tuple[int, int, float]] = []
+        self._newest_first: list[_Launch] = []
 
     def run(self, nbytes: float, accesses: Sequence[Access]) -> float:
         """The share of a launch's bytes that miss. They divide among its buffers by size.
 
-        A buffer's working set is the launch's own bytes and, if it is read, all that other work
-        has moved since it was last used. A write needs nothing from memory.
+        A byte that is read hits if little has moved since its last use: on average half of that
+        launch, all that came between, and half of this one. A write needs nothing from memory.
         """
         total = sum(stop - start for start, stop, _ in accesses)
         if not total:
             return miss_share(self._chip, nbytes)
-        ages, others = self._look_up(accesses)
-        missed, own = 0.0, []
-        for (start, stop, reads), age in zip(accesses, ages, strict=True):
+        missed, held = 0.0, []
+        for (start, stop, reads), age in zip(accesses, self._take(accesses), strict=True):
             share = (stop - start) / total
-            missed += share * miss_share(self._chip, nbytes + age if reads else nbytes)
-            own.append((start, stop, min(stop - start, share * nbytes)))
-        self._held = [*dict.fromkeys(own), *others]
+            missed += share * miss_share(self._chip, age + nbytes / 2 if reads else nbytes)
+            held.append(_Held(start, stop, min(stop - start, share * nbytes)))
+        self._newest_first.insert(0, _Launch(nbytes, list(dict.fromkeys(held))))
         return missed
 
-    def _look_up(
-        self, accesses: Sequence[Access]
-    ) -> tuple[list[float], list[tuple[int, int, float]]]:
-        """The bytes moved since each access's last use, and what stays beside these accesses."""
+    def _take(self, accesses: Sequence[Access]) -> list[float]:
+        """The bytes moved since each range's last use. Forgets that use, and what is long gone."""
         ages = [math.inf] * len(accesses)
-        others, newer = [], 0.0
-        for held in self._held[:_MOST_REMEMBERED]:
-            first, last, nbytes = held
-            replaced = False
-            for index, (start, stop, _) in enumerate(accesses):
-                if first < stop and start < last:
-                    ages[index] = min(ages[index], newer)
-                    replaced |= start <= first and last <= stop
-            if not replaced:
-                others.append(held)
-                newer += nbytes
-                if newer > self._chip.cache and miss_share(self._chip, newer) > _SURELY_MISSED:
-                    break
-        return ages, others
+        kept, between = [], 0.0
+        for launch in self._newest_first[:_MOST_LAUNCHES]:
+            others = []
+            for held in launch.held:
+                replaced = False
+                for index, (start, stop, _) in enumerate(accesses):
+                    if held.start < stop and start < held.stop:
+                        ages[index] = min(ages[index], between + launch.nbytes / 2)
+                        replaced |= start <= held.start and held.stop <= stop
+                if not replaced:
+                    others.append(held)
+            if others:
+                kept.append(_Launch(launch.nbytes, others))
+                between += sum(held.nbytes for held in others)
+            if between > self._chip.cache and miss_share(self._chip, between) > _SURELY_MISSED:
+                break
+        self._newest_first = kept
+        return ages
