@@ -13,6 +13,8 @@ from musasim.hardware.rdma import soft_maximum
 from musasim.hardware.topology import Topology
 from musasim.interface.kernel import Cost, Estimate
 
+BLAS = "blas"
+"""The implementation that stands for the vendor's BLAS."""
 _IDEAL = Implementation()
 
 

@@ -20,7 +20,7 @@ from musasim.interface.errors import (
     UnsupportedError,
     UsageError,
 )
-from musasim.interface.kernel import Kernel
+from musasim.interface.kernel import Cost, Kernel
 from musasim.interface.stream import Extent
 from musasim.ops.context import Context, EagerContext
 from musasim.ops.dtypes import BOOL, FLOAT32, UINT8, is_float
@@ -80,6 +80,10 @@ class Run(Context):
     def kernels(self) -> list[Kernel]:
         return [kernel for kernel, _, _ in self._launches]
 
+    @property
+    def costs(self) -> list[Cost]:
+        return [kernel.cost_of(args) for kernel, args, _ in self._launches]
+
     def constant(self, values: ArrayLike) -> Tensor:
         array = np.asarray(values)
         return (
@@ -100,12 +104,10 @@ class Run(Context):
         return self._memory._storage(nbytes) if self._memory else Storage(nbytes)
 
 
-def kernels_of(
-    device: Device, problem: Problem, queue: Callable[[Context, Problem], None]
-) -> list[Kernel]:
+def dry_run(device: Device, problem: Problem, queue: Callable[[Context, Problem], None]) -> Run:
     run = Run(device)
     queue(run, problem)
-    return run.kernels
+    return run
 
 
 class Trials(Generic[Problem]):

@@ -17,9 +17,10 @@ from typing import Generic
 from musasim import files
 from musasim.interface.device import Device, DeviceProperties
 from musasim.interface.errors import CompileError, OutOfMemoryError, UsageError
+from musasim.interface.kernel import Cost
 from musasim.ops.context import Context
 from musasim.ops.kernels.source import FOLDER
-from musasim.ops.trials import Problem, Trials, Tunable, describe, kernels_of
+from musasim.ops.trials import Problem, Trials, Tunable, describe, dry_run
 
 FORMAT = 1
 LARGEST_FILE = 64 << 20
@@ -33,17 +34,23 @@ class Candidate(Generic[Problem]):
     queue: Callable[[Context, Problem], None]
     plain: bool = False
     """Whether it uses only what every GPU has. The first such one gives the right answer."""
+    rival: bool = False
+    """Whether it is another method, which a model of the device can weigh against the first."""
 
 
 def choose(
     ctx: Context, problem: Problem, candidates: Sequence[Candidate[Problem]]
 ) -> Candidate[Problem]:
-    """The fastest candidate that is right. Where none can be timed, the first that compiles."""
+    """The fastest that is right: by timing, or by the device's model, or else by their order."""
     plain = next(candidate for candidate in candidates if candidate.plain)
     if (device := device_to_tune(ctx, problem)) is None:
         return plain
     if not device.times_are_real or os.environ.get("MUSASIM_TUNE") == "0":
-        return next(c for c in candidates if c.plain or _compiles(device, problem, c))
+        first = next(c for c in candidates if c.plain or _compiles(device, problem, c))
+        rivals = [c for c in candidates if c.rival and c is not first]
+        if not rivals or device.estimate(Cost(bytes=0)) is None:
+            return first
+        return min(first, *rivals, key=lambda c: _modelled_seconds(device, problem, c))
     choices, key = _choices(_file_for(device.properties)), describe(problem)
     known = [candidate for candidate in candidates if candidate.name == choices.get(key)]
     if known or len(candidates) == 1:
@@ -80,9 +87,14 @@ def measure(
         }
 
 
+def _modelled_seconds(device: Device, problem: Problem, candidate: Candidate[Problem]) -> float:
+    estimates = map(device.estimate, dry_run(device, problem, candidate.queue).costs)
+    return sum(estimate.seconds for estimate in estimates if estimate)
+
+
 def _compiles(device: Device, problem: Problem, candidate: Candidate[Problem]) -> bool:
     try:
-        device.load(*kernels_of(device, problem, candidate.queue))
+        device.load(*dry_run(device, problem, candidate.queue).kernels)
     except CompileError:
         return False
     return True

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from musasim.hardware.faults import FaultKind
-from musasim.hardware.gpu_time import kernel_work
+from musasim.hardware.gpu_time import BLAS, kernel_work
 from musasim.interface.device import Device, DeviceProperties
 from musasim.interface.errors import DeviceError, OutOfMemoryError, UsageError
 from musasim.interface.kernel import Cost, Estimate
+from musasim.sim.blas import SimBlas
 from musasim.sim.memory import SimDeviceAllocation, SimHostAllocation
 from musasim.sim.steps import checked_cost
 from musasim.sim.stream import SimStream
@@ -64,6 +66,11 @@ class SimDevice(Device):
         self.require_alive()
         for stream in list(self.streams):
             stream.synchronize()
+
+    @cached_property
+    def blas(self) -> SimBlas | None:
+        profile = self.world.profile
+        return SimBlas(profile.gpu.dialect) if BLAS in profile.implementation else None
 
     def estimate(self, cost: Cost) -> Estimate:
         return kernel_work(self.world.profile, checked_cost(cost, "the cost to estimate")).estimate

@@ -40,11 +40,13 @@ class Use(NamedTuple):
 class Step(NamedTuple):
     name: str
     work: GpuWork
+    """Taken alone. `work_in` settles it when it starts."""
     uses: list[Use]
     effect: Callable[[], object]
     line: str
     cost: Cost | None = None
-    """A kernel's. Its work is then settled when it starts, by `work_in`."""
+    """A kernel's."""
+    to_peers: Demands | None = None
 
 
 def work_in(cache: Cache, device: SimDevice, step: Step) -> GpuWork:
@@ -56,10 +58,17 @@ def work_in(cache: Cache, device: SimDevice, step: Step) -> GpuWork:
     ]
     if step.cost is None:
         cache.run(sum(stop - start for start, stop, _ in accesses), accesses)
-        return step.work
-    missed = cache.run(step.cost.bytes, accesses)
-    work = kernel_work(device.world.profile, step.cost, device.number, missed)
-    return _with_peer_memory(device, work, step.uses)
+        work = step.work
+    else:
+        missed = cache.run(step.cost.bytes, accesses)
+        work = kernel_work(device.world.profile, step.cost, device.number, missed)
+    if not step.to_peers:
+        return work
+    demands = dict(step.to_peers)
+    seconds = max(work.seconds, device.world.topology.bottleneck(demands)[0])
+    for link, amount in work.demands.items():
+        add(demands, link, amount)
+    return work._replace(seconds=seconds, demands=demands)
 
 
 def is_pageable(end: CopyEnd) -> bool:
@@ -90,7 +99,7 @@ def fill_step(device: SimDevice, buffer: DeviceBuffer, pattern: bytes) -> Step:
 
     work = kernel_work(device.world.profile, Cost(bytes=buffer.nbytes), device.number)
     uses = [Use(buffer, False, True)]
-    return Step("a fill", _with_peer_memory(device, work, uses), uses, effect, user_line())
+    return Step("a fill", work, uses, effect, user_line(), to_peers=_to_peers(device, uses))
 
 
 def kernel_step(device: SimDevice, launch: Launch) -> Step:
@@ -118,7 +127,7 @@ def kernel_step(device: SimDevice, launch: Launch) -> Step:
 
     work = kernel_work(device.world.profile, cost, device.number)
     uses = [Use(arg, p.reads, p.writes) for p, arg in arguments if isinstance(arg, Buffer)]
-    return Step(f"kernel {kernel.name}", work, uses, effect, line, cost)
+    return Step(f"kernel {kernel.name}", work, uses, effect, line, cost, _to_peers(device, uses))
 
 
 def checked_cost(cost: Cost, what: str) -> Cost:
@@ -136,7 +145,7 @@ def checked_cost(cost: Cost, what: str) -> Cost:
     return cost
 
 
-def _with_peer_memory(device: SimDevice, work: GpuWork, uses: list[Use]) -> GpuWork:
+def _to_peers(device: SimDevice, uses: list[Use]) -> Demands:
     """An IPC mapping of another GPU's memory is reached over the links between the two."""
     topology, own = device.world.topology, device.number
     demands: Demands = {}
@@ -145,12 +154,7 @@ def _with_peer_memory(device: SimDevice, work: GpuWork, uses: list[Use]) -> GpuW
             for ends in [(peer, own)] * use.reads + [(own, peer)] * use.writes:
                 for link, amount in copy_work(topology, *ends, use.buffer.nbytes).demands.items():
                     add(demands, link, amount)
-    if not demands:
-        return work
-    seconds = max(work.seconds, topology.bottleneck(demands)[0])
-    for link, amount in work.demands.items():
-        add(demands, link, amount)
-    return work._replace(seconds=seconds, demands=demands)
+    return demands
 
 
 def _explained(error: Exception, kernel: str, line: str) -> CheckError:

@@ -65,7 +65,7 @@ class World:
         self.barrier = Barrier(self)
 
         self.memory_in_use: Counter[int] = Counter()
-        self.caches: dict[int, Cache] = defaultdict(partial(Cache, profile.gpu))
+        self.caches: dict[int, Cache] = defaultdict(lambda: Cache(profile.gpu))
         self.exported: dict[int, SimDeviceAllocation] = {}
         self.queue_pairs: dict[int, SimQueuePair] = {}
         self.watchers: dict[int, dict[Callable[[], object], None]] = defaultdict(dict)

@@ -193,3 +193,14 @@ def test_weights_that_fit_the_cache_only_one_by_one_come_from_memory():
         steps = sum(step.seconds for step in plan.profile())
         assert from_memory < steps == pytest.approx(plan.time(3), rel=0.03)
         assert sum(step.seconds for step in plan.profile(alone=True)) < from_memory
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "by_library"), [(4096, 4096, True), (8, 512, False), (4096, 4097, False)]
+)
+def test_a_product_goes_to_the_simulated_blas_where_that_wins(rows, columns, by_library):
+    g = Builder()
+    y = g.MatMul(g.feed(np.zeros((rows, 4096), "f2")), g.feed(np.zeros((4096, columns), "f2")))
+    with musasim.open(sim="s5000", timing_only=True) as rank, ops.Model(rank, g.model(y)) as model:
+        used = {cost.implementation for s in model.plan(g.feeds).profile() for cost in s.costs}
+    assert ("blas" in used) == by_library

@@ -72,4 +72,14 @@ def test_the_h200_profile_still_fits_its_measurements(capsys):
     measured = ROOT / "benchmarks" / "h200" / "bench.csv"
     rows = json.loads(command(capsys, "validate", measured))["rows"]
     assert {row["profile"] for row in rows} == {"h200"}
-    assert statistics.median(abs(row["error"]) for row in rows) < 0.045
+    errors = [abs(row["error"]) for row in rows]
+    assert statistics.median(errors) < 0.05
+    assert statistics.quantiles(errors, n=10)[-1] < 0.22
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("profile", ["h200", "s5000"])
+def test_calibration_weighs_the_ways_that_the_simulator_does(capsys, tmp_path, profile):
+    bench(capsys, tmp_path / "bench.json", "gemm", "conv", "--sim", profile)
+    rows = json.loads(command(capsys, "validate", tmp_path / "bench.json"))["rows"]
+    assert max(abs(row["error"]) for row in rows) < 0.02

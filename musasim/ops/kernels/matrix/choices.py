@@ -36,12 +36,14 @@ def candidates(ctx: Context, product: Product) -> list[Candidate[Product]]:
         parted = Candidate(f"split {parts}", partial(split_product, parts=parts, multiply=multiply))
         found.insert(0 if product.depth >= VERY_DEEP else len(found), parted)
     if suits_winograd(product):
-        winograd = Candidate("winograd", partial(winograd_convolution, multiply=multiply))
+        transformed = partial(winograd_convolution, multiply=multiply)
+        winograd = Candidate("winograd", transformed, rival=True)
         found.insert(0 if not units and likely_to_gain(product) else len(found), winograd)
     # Opening the library takes a while, so a small product does not ask for it.
     device = device_to_tune(ctx, product)
     if device and device.blas and suits_library(device.blas, product):
-        found.append(Candidate(device.blas.name, partial(library_product, blas=device.blas)))
+        by_library = partial(library_product, blas=device.blas)
+        found.append(Candidate(device.blas.name, by_library, rival=True))
     return found
 
 

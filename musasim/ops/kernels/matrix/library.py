@@ -9,13 +9,15 @@ from musasim.interface.kernel import Cost, In, Out, Scratch
 from musasim.ops.context import Context
 from musasim.ops.dtypes import UINT8, Array, is_float
 from musasim.ops.kernels.expr import cast, operand
-from musasim.ops.kernels.layout import View, merge_axes
+from musasim.ops.kernels.layout import View, ceil_div, merge_axes
 from musasim.ops.kernels.matrix.epilogue import Finish
 from musasim.ops.kernels.matrix.product import Product
 from musasim.ops.kernels.matrix.twins import product_twin
 from musasim.ops.kernels.matrix.walk import bytes_of, in_order_of, memory_order, reader
 from musasim.ops.kernels.pointwise import MOST_INPUTS, elementwise
 from musasim.ops.tensor import Storage, Tensor
+
+USUAL_TILE = 128
 
 
 def suits_library(blas: Blas, product: Product) -> bool:
@@ -42,6 +44,7 @@ def library_product(ctx: Context, product: Product, blas: Blas) -> None:
         operations=product.operations,
         precision=a.dtype.name,
         matrix=a.dtype.itemsize == 2,
+        tiles=gemm.batches * ceil_div(gemm.rows, USUAL_TILE) * ceil_div(gemm.columns, USUAL_TILE),
         implementation=blas.name,
     )
     params = [In(a.dtype), In(b.dtype), Out(out.dtype), Scratch(UINT8)]

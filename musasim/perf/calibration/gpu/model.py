@@ -38,7 +38,7 @@ _OF_THE_CHIP = {
     "gpu.kernel_latency": (*_MOMENT, 2e-6),
     "gpu.cache_bandwidth": (*_RATE, 3e12),
     "gpu.cache_reach": (0.1, 4, 1.0),
-    "gpu.cache_edge": (1, 30, 6.0),
+    "gpu.cache_edge": (5, 30, 6.0),
 }
 _OF_THE_HOST = {
     "gpu.launch_time": (*_MOMENT, 5e-6),
@@ -54,7 +54,7 @@ _OF_THE_HOST = {
     "mtlink.latency": (*_MOMENT, 5e-6),
 }
 _OF_THE_CODE = {
-    "memory_efficiency": (0.01, 1, 0.8),
+    "memory_efficiency": (0.1, 1, 0.8),
     "cache_efficiency": (0.01, 1, 1.0),
     "vector_efficiency": (0.001, 1, 0.6),
     "matrix_efficiency": (0.001, 1, 0.6),
@@ -69,6 +69,9 @@ _TARGETED = {"copy": "copy", "p2p": "copy", "elementwise": "elementwise", "gemm"
 
 
 class GpuModel(RowModel[GpuRow]):
+    # Each shape suits a kernel's tiles a little more or less, in ways that no cost declares.
+    noise = 0.1
+
     def predict(self, profile: Profile, rows: Sequence[GpuRow]) -> Sequence[Prediction | None]:
         found = list(self.predictor(profile, rows)(profile))
         for at, row in enumerate(rows):

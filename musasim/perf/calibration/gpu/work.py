@@ -5,13 +5,16 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
+from msgspec import structs
+
 from musasim import launch
-from musasim.hardware.gpu_time import copy_work, kernel_work
+from musasim.hardware.gpu_time import BLAS, copy_work, kernel_work
 from musasim.hardware.links import Demands, add
+from musasim.hardware.parameters import Implementation
 from musasim.hardware.profile import Profile
 from musasim.hardware.topology import Topology
 from musasim.interface.errors import MusasimError
@@ -38,6 +41,8 @@ _STREAMING = 1 << 30
 """The bytes of a bandwidth test that does not state its size."""
 _SECTOR = 64
 _USUAL_TILE = 128, 128
+_TILED = "musasim-tiled"
+_DIRECT_CONVOLUTION = "musasim-tiled-convolution"
 _COPIES: dict[str, list[tuple[int | None, int | None]]] = {
     "h2d": [(None, 0)],
     "d2h": [(0, None)],
@@ -65,11 +70,11 @@ def work_of(profile: Profile, row: GpuRow) -> Work | None:
     extents = tuple(map(int, re.findall(r"\d+", row.shape or "")))
     if 0 in extents:
         return None
-    if row.implementation == OURS and (costs := _our_costs(profile, row, extents)):
-        operations = sum(cost.operations for cost in costs)
+    if row.implementation == OURS and (ways := _our_ways(profile, row, extents)):
+        operations = sum(cost.operations for cost in ways[0])
         if row.kind == "gemm":
             operations = 2 * math.prod(extents)
-        return Work(functools.partial(_in_a_graph, costs), row.bytes or 0, operations, costs)
+        return Work(functools.partial(_fastest, ways), row.bytes or 0, operations, sum(ways, ()))
     describe = {"gemm": _product, "attention": _attention}.get(row.kind or "", _streaming)
     found = describe(row, extents)
     if found is None:
@@ -87,6 +92,13 @@ def _in_a_graph(costs: tuple[Cost, ...], profile: Profile) -> tuple[float, str]:
     works = [kernel_work(profile, cost) for cost in costs]
     longest = max(works, key=lambda work: work.seconds)
     return sum(work.latency + work.seconds for work in works), longest.bound
+
+
+def _fastest(ways: Sequence[tuple[Cost, ...]], profile: Profile) -> tuple[float, str]:
+    """As the tuner chooses on a simulated GPU."""
+    has_blas = BLAS in profile.implementation
+    possible = (way for way in ways if has_blas or all(c.implementation != BLAS for c in way))
+    return min(_in_a_graph(way, profile) for way in possible)
 
 
 def _from_the_host(costs: tuple[Cost, ...], profile: Profile) -> tuple[float, str]:
@@ -181,20 +193,36 @@ def _streaming(row: GpuRow, extents: tuple[int, ...]) -> tuple[Cost, float] | No
     return replace(_cost(row, traffic), tiles=lines), nbytes
 
 
-_planned: dict[tuple[object, ...], tuple[Cost, ...]] = {}
+_planned: dict[tuple[object, ...], list[tuple[Cost, ...]]] = {}
 
 
-def _our_costs(profile: Profile, row: GpuRow, extents: tuple[int, ...]) -> tuple[Cost, ...]:
-    """The launches that our runtime plans for a case of `musasim bench`."""
-    from musasim.perf.bench.workloads import has_workload, time_operator
+def _our_ways(profile: Profile, row: GpuRow, extents: tuple[int, ...]) -> list[tuple[Cost, ...]]:
+    """The launches of each way in which our runtime may plan a case of `musasim bench`."""
+    from musasim.perf.bench.workloads import has_workload
 
     case, chip = Case(row.kind or "", row.op or "", extents, row.dtype), profile.gpu
     key = case, chip.dialect, chip.arch, chip.processors, chip.warp_size, chip.shared_memory
     if key not in _planned and has_workload(case):
-        try:
-            with launch.open(sim=profile, timing_only=True, checks=False) as rank:
-                steps = time_operator(rank, case, 1)
-        except MusasimError:
-            steps = []
-        _planned[key] = tuple(cost for step in steps for cost in step.costs)
-    return _planned.get(key, ())
+        ways = [_costs_avoiding(profile, case, BLAS)]
+        used = {cost.implementation for cost in ways[0]}
+        if case.kind in ("gemm", "conv") and any(name.startswith(_TILED) for name in used):
+            ways.append(_costs_avoiding(profile, case, _TILED))
+        if _DIRECT_CONVOLUTION in used:
+            ways.append(_costs_avoiding(profile, case, BLAS, _DIRECT_CONVOLUTION))
+        _planned[key] = list(dict.fromkeys(filter(None, ways)))
+    return _planned.get(key, [])
+
+
+def _costs_avoiding(profile: Profile, case: Case, *avoided: str) -> tuple[Cost, ...]:
+    """Planned where every launch is slow, and one of an avoided implementation far slower."""
+    from musasim.perf.bench.workloads import time_operator
+
+    latencies = {OURS: 1.0, BLAS: 1.0} | dict.fromkeys(avoided, 100.0)
+    steered = {name: Implementation(latency=latency) for name, latency in latencies.items()}
+    profile = structs.replace(profile, implementation=steered)
+    try:
+        with launch.open(sim=profile, timing_only=True, checks=False) as rank:
+            steps = time_operator(rank, case, 1)
+    except MusasimError:
+        return ()
+    return tuple(cost for step in steps for cost in step.costs)
