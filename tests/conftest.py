@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -7,6 +8,8 @@ from tests.support import ROOT
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.pop("MUSASIM_SIM", None)
+# A background job ignores Ctrl-C, and so would every process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",

@@ -113,7 +113,6 @@ def test_without_the_native_loop_patterns_alone_fail(lane, monkeypatch, tmp_path
 def test_ctrl_c_ends_a_pattern_and_leaves_nothing_running(lane, kind):
     before = threads_and_descriptors()
     timer = threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT))
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
             timer.start()
@@ -123,7 +122,6 @@ def test_ctrl_c_ends_a_pattern_and_leaves_nothing_running(lane, kind):
                 lane.qp.nic.ping_pong(PingPongPattern(op=Op.READ, size=8, lane=lane, duration=600))
     finally:
         timer.join()
-        signal.signal(signal.SIGINT, handler)
     # Python's timer thread may outlive its join by a moment.
     assert np.all(np.subtract(threads_and_descriptors(), before) <= [1, 0])
     assert not lane.qp._children

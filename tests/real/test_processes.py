@@ -112,8 +112,7 @@ print(safe(), musasim.run(lambda rank: rank.exchange(1 - rank.index, rank.index)
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_ranks_end_with_their_parent(ending):
     script = """
-import musasim, os, signal
-signal.signal(signal.SIGINT, signal.default_int_handler)
+import musasim, os
 musasim.run(lambda rank: (os.write(1, b"%d\\n" % os.getpid()), rank.sleep(600)), 2)
 """
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}

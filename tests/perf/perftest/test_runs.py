@@ -296,7 +296,6 @@ def test_ctrl_c_exits_cleanly():
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         next(line for line in process.stdout if line.startswith(" 65536"))
         process.send_signal(signal.SIGINT)
