@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import io
 import os
 import sys
 from contextlib import suppress
@@ -34,6 +35,8 @@ COMMANDS = {
 }
 INTERRUPTED = 130
 BROKEN_PIPE = 141
+# With these, a character that the locale lacks would end the command.
+_REFUSING = ("strict", "surrogateescape")
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -72,6 +75,8 @@ def main(argv: list[str] | None = None) -> int:
         argv = [called_as, *sys.argv[1:]] if called_as in PERFTEST_TOOLS else sys.argv[1:]
     if sys.stdout is None:  # It was closed, as by `>&-`.
         sys.stdout = Path(os.devnull).open("w")  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in _REFUSING:
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = dispatch(argv)
         sys.stdout.flush()

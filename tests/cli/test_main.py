@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -39,3 +40,12 @@ def test_a_full_or_closed_output_gives_no_traceback(redirection, status, said):
     done = subprocess.run(["sh", "-c", line, sys.executable], capture_output=True, text=True)
     assert done.returncode == status
     assert done.stderr.splitlines()[-1].startswith(said)
+
+
+def test_text_that_the_locale_lacks_is_escaped(tmp_path):
+    table = tmp_path / "rows.csv"
+    table.write_text("dataset,tool,metric,value,unit\n北京,ib_write_bw,bw_avg,90,Gb/s\n", "utf-8")
+    command = [sys.executable, "-m", "musasim", "parse", table, "--csv"]
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = subprocess.run(command, capture_output=True, text=True, env=ascii_only)
+    assert (done.returncode, r"\u5317\u4eac" in done.stdout) == (0, True), done.stderr
