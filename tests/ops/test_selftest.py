@@ -12,7 +12,7 @@ from musasim.ops.kernels import cases
 from musasim.ops.kernels.case import Case
 from musasim.ops.kernels.source import kernel_names
 from musasim.real.gpu.compilers import Nvrtc
-from tests.support import ROOT
+from tests.support import ROOT, unavailable
 
 # Every index is 64-bit, and every grid is one block that must loop over all the work.
 AS_IF_HUGE = """
@@ -128,7 +128,7 @@ def test_every_kernel_compiles_as_cuda(monkeypatch):
     try:
         compiler = Nvrtc(13)
     except musasim.UnavailableError as error:
-        pytest.skip(str(error))
+        unavailable(str(error))
     kernels = []
     with musasim.open(sim="s5000") as rank:
         monkeypatch.setattr(rank.device(), "load", lambda *some: kernels.extend(some))
