@@ -204,7 +204,7 @@ def _add_cmake_packages(folder: Path) -> None:
     folder.mkdir()
     for package in ("MUSA", "MUSAToolkit"):
         for name in (f"Find{package}.cmake", f"{package}Config.cmake"):
-            shutil.copyfile(SOURCES / "cmake" / "package.txt", folder / name)
+            shutil.copyfile(SOURCES / "cmake" / "package.cmake", folder / name)
 
 
 def _compile(toolkit: Toolkit, name: str, level: str, sources: list[Path]) -> None:
