@@ -209,7 +209,7 @@ class BulkSolver:
             ranks, nbytes, inputs, copies = work.rank, work.nbytes, work.inputs, not work.inputs
         call = gpu.copy_call_time if copies else gpu.launch_time
         sizes, which = np.unique(nbytes, return_inverse=True)
-        costs = [Cost(2 * size) if copies else local_cost(size, inputs) for size in sizes.tolist()]
+        costs = [Cost(bytes=2 * n) if copies else local_cost(n, inputs) for n in sizes.tolist()]
         kernels = [kernel_work(self._profile, cost) for cost in costs]
         times = np.array([kernel.latency + kernel.seconds for kernel in kernels])
         seconds = np.zeros(self._ranks)

@@ -32,6 +32,7 @@ _BUILT_IN = {"S5000": "s5000", "S4000": "s4000", "H200": "h200"}
 _GUESS = Provenance("assumed", "a first guess, which the measurements did not move")
 _RATE = 1e8, 1e14
 _MOMENT = 1e-8, 1e-3
+_NOISE_OF_TUNED_KERNELS = 0.1
 
 # Each parameter's bounds, and where a fit starts if the profile says nothing of it.
 _OF_THE_CHIP = {
@@ -69,9 +70,6 @@ _TARGETED = {"copy": "copy", "p2p": "copy", "elementwise": "elementwise", "gemm"
 
 
 class GpuModel(RowModel[GpuRow]):
-    # Each shape suits a kernel's tiles a little more or less, in ways that no cost declares.
-    noise = 0.1
-
     def predict(self, profile: Profile, rows: Sequence[GpuRow]) -> Sequence[Prediction | None]:
         found = list(self.predictor(profile, rows)(profile))
         for at, row in enumerate(rows):
@@ -83,6 +81,11 @@ class GpuModel(RowModel[GpuRow]):
         works = [work_of(profile, row) for row in rows]
         pairs = list(zip(rows, works, strict=True))
         return lambda trial: [work and _prediction(trial, row, work) for row, work in pairs]
+
+    def noise(self, rows: Sequence[GpuRow]) -> float:
+        """Each shape suits our tiles a little more or less, in ways that no cost declares."""
+        tuned = any(row.implementation == OURS and row.kind in ("gemm", "conv") for row in rows)
+        return _NOISE_OF_TUNED_KERNELS if tuned else super().noise(rows)
 
     def point(self, row: GpuRow) -> Point | None:
         if collective := as_collective(row):

@@ -80,7 +80,7 @@ def work_of(profile: Profile, row: GpuRow) -> Work | None:
     if found is None:
         return None
     cost, nbytes = found
-    costs = (cost,)
+    costs: tuple[Cost, ...] = (cost,)
     if row.kind == "gemm" and re.search("bias|add", row.op or ""):
         # A BLAS adds to its output, so a plain kernel first puts the addend there.
         costs = (cost, Cost(bytes=2 * math.prod(extents[:-1]) * _type_of(row)[1]))
