@@ -132,10 +132,12 @@ def _group_query(
     local_window_size: int = -1,
     do_rotary: int = 0,
     rotary_interleaved: int = 0,
+    causal: int = 1,
     **lacking: Any,
 ) -> list[Operand]:
     """Each sample's new keys end at its own last place. A prompt is padded on the right."""
     _refuse(inputs_after_sin_cache=any(further), output_qk=any(outputs[3:]), **lacking)
+    _refuse(form_without_causal=not causal)
     batch, count, _ = q.shape
     if k is None or v is None:
         size = q.shape[2] // (num_heads + 2 * kv_num_heads)

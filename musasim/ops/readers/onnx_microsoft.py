@@ -150,19 +150,46 @@ def _matmul_of_bits(
 ) -> Operand:
     if groups or weight_prepacked:
         raise UnsupportedError("musasim lacks this operator's g_idx and weight_prepacked")
-    by_block = (N, -(-K // block_size), 1)
-    codes = movement.reshape(_unpacked(packed, N, bits), (*by_block[:2], block_size))
+    weights = _from_bits(N, bits, block_size, packed, scales, zeros)
+    return products.gemm(x, movement.slice_(weights, [0], [K], [1]), bias, transpose_b=True)
+
+
+@means("com.microsoft.GatherBlockQuantized")
+def _gather_of_bits(
+    table: Value,
+    indices: Value,
+    *coding: Value | None,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Operand:
+    if table.ndim != 2 or gather_axis % 2 or not quantize_axis % 2:
+        raise UnsupportedError("musasim gathers only the rows of a matrix, quantised along them")
+    chosen = [indexing.gather(given, indices) for given in (table, *coding) if given]
+    rows = _from_bits(indices.size, bits, block_size, *chosen)
+    return movement.reshape(rows, (*indices.shape, rows.shape[1]))
+
+
+def _from_bits(
+    rows: int, bits: int, block: int, packed: Operand, scales: Operand, zeros: Operand | None = None
+) -> Operand:
+    """Rows of floats, from packed codes with a scale and a zero point for each block."""
+    blocks = scales.size // rows
     if zeros is None:
-        zeros = creation.full(by_block, 1 << (bits - 1), UINT8)
+        zeros = creation.full(scales.shape, 1 << (bits - 1), UINT8)
     elif zeros.dtype == UINT8:
-        zeros = movement.slice_(_unpacked(zeros, N, bits), [0], [by_block[1]], [1])
+        zeros = movement.slice_(_unpacked(zeros, rows, bits), [0], [blocks], [1])
 
     def real(code: Expr, scale: Expr, zero: Expr) -> Expr:
         return (ex.cast(code, scale.dtype) - ex.cast(zero, scale.dtype)) * scale
 
-    coding = (movement.reshape(given, by_block) for given in (scales, zeros))
-    weights = movement.flatten(each.combine(real, codes, *coding))
-    return products.gemm(x, movement.slice_(weights, [0], [K], [1]), bias, transpose_b=True)
+    codes = _unpacked(packed, rows, bits)
+    whole = movement.pad(codes, [0, 0, 0, blocks * block - codes.shape[1]])
+    by_block = (movement.reshape(given, (rows, blocks, -1)) for given in (whole, scales, zeros))
+    return movement.slice_(
+        movement.flatten(each.combine(real, *by_block)), [0], codes.shape[1:], [1]
+    )
 
 
 def _unpacked(packed: Operand, rows: int, bits: int) -> Operand:

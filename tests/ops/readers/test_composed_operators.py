@@ -127,6 +127,15 @@ def test_products_with_packed_weights(g, normal, agree, bits):
     agree(*(microsoft(g, "MatMulNBits", *inputs, *rest, **how) for rest in rests))
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_packed_embedding_table(g, normal, agree, bits):
+    random = np.random.default_rng(0)
+    table = random.integers(0, 256, (6, 5 * bits), np.uint8)
+    zeros = random.integers(0, 256, (6, -(-3 * bits // 8)), np.uint8)
+    inputs, how = [table, g.feed([[5, 0], [2, 2]]), normal(6, 3)], {"bits": bits, "block_size": 16}
+    agree(*(microsoft(g, "GatherBlockQuantized", *inputs, given, **how) for given in (None, zeros)))
+
+
 def test_an_optimised_encoder(g, normal, agree):
     words, mask = g.feed(np.int32([[3, 1, 4], [1, 5, 0]])), g.feed(np.int32([[1, 1, 1], [1, 1, 0]]))
     tables = [normal(6, 8), normal(4, 8), normal(2, 8), normal(8), normal(8)]
