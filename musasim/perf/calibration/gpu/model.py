@@ -55,7 +55,7 @@ _OF_THE_HOST = {
     "mtlink.latency": (*_MOMENT, 5e-6),
 }
 _OF_THE_CODE = {
-    "memory_efficiency": (0.1, 1, 0.8),
+    "memory_efficiency": (0.01, 1, 0.8),
     "cache_efficiency": (0.01, 1, 1.0),
     "vector_efficiency": (0.001, 1, 0.6),
     "matrix_efficiency": (0.001, 1, 0.6),
@@ -66,6 +66,8 @@ _OF_THE_CODE = {
     "reload_rate": (*_RATE, 1e13),
     "overlap": (1, 20, 3.0),
 }
+# Few cases of ours leave the cache, so one outlier could otherwise drag this far down.
+_OF_OUR_CODE = _OF_THE_CODE | {"memory_efficiency": (0.1, 1, 0.8)}
 _TARGETED = {"copy": "copy", "p2p": "copy", "elementwise": "elementwise", "gemm": "gemm"}
 
 
@@ -160,8 +162,9 @@ class GpuModel(RowModel[GpuRow]):
         costs = [cost for _, work in works for cost in work.costs]
         costs += [Cost(bytes=1) for row, _ in works if row.op == "d2d"]
         for cost in costs:
-            keys = filter(_bearing_on(cost).get, _OF_THE_CODE)
-            found |= {f"implementation.{cost.implementation}.{k}": _OF_THE_CODE[k] for k in keys}
+            known = _OF_OUR_CODE if cost.implementation.startswith(OURS) else _OF_THE_CODE
+            keys = filter(_bearing_on(cost).get, known)
+            found |= {f"implementation.{cost.implementation}.{key}": known[key] for key in keys}
         return found
 
 
