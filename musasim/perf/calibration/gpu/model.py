@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 
 from msgspec import structs
 
+from musasim.hardware.gpu_time import implementation_of
 from musasim.hardware.loading import load_profile
 from musasim.hardware.profile import Profile, Provenance
 from musasim.hardware.schema import field_for
@@ -80,9 +82,25 @@ class GpuModel(RowModel[GpuRow]):
         return found
 
     def predictor(self, profile: Profile, rows: Sequence[GpuRow]) -> Predictor:
-        works = [work_of(profile, row) for row in rows]
-        pairs = list(zip(rows, works, strict=True))
-        return lambda trial: [work and _prediction(trial, row, work) for row, work in pairs]
+        groups: dict[frozenset[str], list[tuple[int, Work]]] = defaultdict(list)
+        for at, row in enumerate(rows):
+            if work := work_of(profile, row):
+                names = {cost.implementation for cost in work.costs} or {OURS}
+                groups[frozenset(names)].append((at, work))
+        found: list[Prediction | None] = [None] * len(rows)
+        last: dict[frozenset[str], object] = {}
+
+        def predict(trial: Profile) -> list[Prediction | None]:
+            # A fit mostly moves one implementation's parameter, which leaves the others' rows.
+            for names, members in groups.items():
+                state = trial.gpu, trial.mtlink, [implementation_of(trial, name) for name in names]
+                if state != last.get(names):
+                    last[names] = state
+                    for at, work in members:
+                        found[at] = _prediction(trial, rows[at], work)
+            return found.copy()
+
+        return predict
 
     def noise(self, rows: Sequence[GpuRow]) -> float:
         """Each shape suits our tiles a little more or less, in ways that no cost declares."""
