@@ -121,9 +121,13 @@ def kernel_step(device: SimDevice, launch: Launch) -> Step:
         try:
             # A GPU overflows and divides by zero in silence.
             with np.errstate(all="ignore"):
-                kernel.twin(*values)
+                returned = kernel.twin(*values)
         except (IndexError, TypeError, ValueError) as error:
             raise _explained(error, kernel.name, line) from error
+        is_result = isinstance(returned, np.ndarray) and returned.size
+        if is_result and not any(np.may_share_memory(returned, value) for value in values):
+            message = f"the twin of kernel {kernel.name} returns its result; write it: out[:] = ..."
+            raise CheckError(f"{line}: kernel failed: {message}", "kernel failed")
 
     work = kernel_work(device.world.profile, cost, device.number)
     uses = [Use(arg, p.reads, p.writes) for p, arg in arguments if isinstance(arg, Buffer)]

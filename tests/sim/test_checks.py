@@ -41,6 +41,13 @@ def twin_that_numpy_refuses(rank, wrong):
     gpu.synchronize()
 
 
+def twin_that_returns_its_result(rank, wrong):
+    gpu = rank.device()
+    kernel = Kernel("twice", [InOut(F32)], "", lambda x: np.add(x, x, None if wrong else x))
+    gpu.stream.launch(kernel, ones(gpu), **ONE)  # guilty
+    gpu.synchronize()
+
+
 def device_pointer_on_the_host(rank, wrong):
     buffer = ones(rank.device())
     np.sum(np.asarray(buffer) if wrong else buffer.read(F32))  # guilty
@@ -225,6 +232,7 @@ MISTAKES = {
     slice_past_the_end: "out of bounds",
     kernel_past_the_end: "out of bounds",
     kernel_writes_its_input: "undeclared write",
+    twin_that_returns_its_result: "kernel failed",
     twin_that_numpy_refuses: "kernel failed",
     view_of_freed_memory: "use after free",
     mapping_of_freed_memory: "use after free",

@@ -97,6 +97,12 @@ def test_a_window_of_one_is_latency_bound(size):
     assert "latency" in result.limit
 
 
+def test_a_stream_never_beats_the_gpus_memory():
+    traffic = Traffic(qps=16)
+    seconds, _ = timed(traffic, overrides={"gpu.memory_bandwidth": "10 GB/s"})
+    assert traffic.bits / seconds == pytest.approx(80e9, 0.01)
+
+
 def test_a_slower_link_caps_bandwidth_and_leaves_small_latency_alone():
     slower = {"nic.link_rate": "100 Gb/s"}
     traffic = Traffic(qps=16)
