@@ -51,6 +51,8 @@ class Engine(simpy.Environment):
         self.trace = trace
         self.tasks: list[Task] = []
         self.ready: deque[Task] = deque()
+        self._horizon = math.inf
+        """Events run up to here, where a task that is catching up will act."""
 
     def at(
         self, time: float, timer: Timer, action: Callable[[Any], object], priority: int = NORMAL
@@ -66,7 +68,7 @@ class Engine(simpy.Environment):
 
     def run_others(self) -> None:
         """Run events until a task is ready, and switch to it. Returns when our own turn comes."""
-        ready, queue = self.ready, self._queue
+        ready, queue, self._horizon = self.ready, self._queue, math.inf
         while not ready:
             if not queue:
                 self._deadlock()
@@ -77,12 +79,20 @@ class Engine(simpy.Environment):
 
     def catch_up(self, task: Task) -> bool:
         """Run the events up to a task's time, unless another task becomes ready first."""
-        ready, queue = self.ready, self._queue
+        ready, queue, self._horizon = self.ready, self._queue, task.time
         while not ready and queue and queue[0][0] <= task.time:
             self.step()
         if ready:
             return False
         self._now = task.time
+        return True
+
+    def skip_to(self, time: float) -> bool:
+        """Within an event, move the clock on, if nothing else could happen meanwhile."""
+        queue = self._queue
+        if (queue and queue[0][0] <= time) or self.ready or time > self._horizon:
+            return False
+        self._now = time
         return True
 
     def _deadlock(self) -> NoReturn:

@@ -55,11 +55,16 @@ class Network:
         finite = {link: n for link, n in demands.items() if n and self._capacities[link] < math.inf}
         return Claim(finite, 1 / max(seconds, SHORTEST), weight)
 
+    def is_idle(self) -> bool:
+        """Whether a new flow would go at its own pace, with nothing to record."""
+        return not (self._flows or self._health or self._engine.trace)
+
     def start(self, flow: Flow, claim: Claim, work: float) -> None:
         flow.claim, flow.rate, flow.bottleneck = claim, 0.0, None
         flow._work, flow._done, flow._since = work, 0.0, self._engine.now
+        alone = self.is_idle()
         self._flows += 1
-        if self._flows == 1 and not self._health and not self._engine.trace:
+        if alone:
             self._lone, flow.rate = flow, claim.cap
             self._arm(flow)
             return

@@ -283,9 +283,15 @@ class SimQueuePair(QueuePair):
         return traffic
 
     def _arrive(self, request: Request) -> None:
+        faults = self.world.faults.in_force
+        is_plain = not (faults or self._in_service or self._waiting or request.op in FETCHES)
+        if is_plain and (cost := request.traffic.serve_at_once(request)):
+            self._in_service, self._serving = 1, request.traffic
+            self.served(request, cost)
+            return
         self._waiting.append(request)
         self._feed()
-        if self.world.faults.in_force:
+        if faults:
             self.retries.watch_link()
 
     def _feed(self) -> None:

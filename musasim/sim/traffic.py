@@ -53,6 +53,14 @@ class Traffic:
         if not self._admitted % _RECOUNT_EVERY and len(lanes) > 1:
             self._forget_idle_lanes()
 
+    def serve_at_once(self, request: Request) -> MessageCost | None:
+        """A request that has the network and the clock to itself needs no flow."""
+        if not self._network.is_idle():
+            return None
+        claim, cost = self._prices.get(request.offsets) or self._price(request.offsets)
+        engine = self._world.engine
+        return cost if engine.skip_to(engine.now + 1 / claim.cap) else None
+
     def enqueue(self, request: Request) -> None:
         self._queue.append(request)
         if len(self._queue) == 1:

@@ -304,3 +304,11 @@ def test_a_gpu_far_from_its_nic_is_slower():
         musasim.run(lambda rank, n=n: program(rank, n), 2, sim="s5000")[0] for n in (0, 1, 7)
     )
     assert near < same_socket < far
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+def test_a_request_that_skips_its_flow_takes_the_same_time(depth, tmp_path):
+    """A trace records every flow, so with one no request skips."""
+    traffic = Traffic(qps=2, depth=depth, signal_every=1, iterations=20)
+    traced = timed(traffic, send_one_by_one, trace=tmp_path / "trace.json")[0]
+    assert timed(traffic, send_one_by_one)[0] == pytest.approx(traced, rel=1e-12)
