@@ -187,7 +187,9 @@ def _gather(call: Call, x: Operand, indices: Operand, axis: Operand | None = Non
 
 @means(115, "GatherND", "Axis")
 def _gather_nd(call: Call, x: Operand, indices: Operand) -> Operand:
-    return indexing.gather_nd(x, indices, call.parameters.axis)
+    # The converter has added each batch's start to its indices, so the batch axes join the next.
+    joined = one_axis(call.parameters.axis, x.ndim) + 1
+    return indexing.gather_nd(reshape(x, (math.prod(x.shape[:joined]), *x.shape[joined:])), indices)
 
 
 @means(152, "GatherElements")

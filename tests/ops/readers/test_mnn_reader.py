@@ -118,6 +118,7 @@ def assorted():
         g.Gather(x, ids, axis=1),
         g.GatherElements(g.Flatten(x), g.Abs(ids), axis=1),
         g.GatherND(x, [[1, 2], [0, 3]]),
+        g.GatherND(x, [[[3], [1]], [[0], [2]]], batch_dims=1),
         g.Tile(ids, [2, 3]),
         g.Expand(g.Unsqueeze(ids, [1]), [2, 3, 1]),
         g.DepthToSpace(x, blocksize=2, mode="CRD"),
