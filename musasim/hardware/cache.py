@@ -6,11 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from musasim.hardware.parameters import Gpu
 
 # Enough for a model whose weights fit in a cache; it bounds the work of one look-up.
-_MOST_LAUNCHES = 400
-_SURELY_MISSED = 0.999
+_MOST_RANGES = 1024
 
 
 class Access(NamedTuple):
@@ -29,25 +30,15 @@ def miss_share(chip: Gpu, working_set: float) -> float:
     return (1 + math.tanh(chip.cache_edge * beyond / 2)) / 2
 
 
-class _Held(NamedTuple):
-    start: int
-    stop: int
-    nbytes: float
-    """Those of the range that were moved."""
-
-
-class _Launch(NamedTuple):
-    nbytes: float
-    held: list[_Held]
-    """Its buffers, less those that a later launch has used."""
-
-
 class Cache:
     """Least recently used, by whole buffers."""
 
     def __init__(self, chip: Gpu) -> None:
         self._chip = chip
-        self._newest_first: list[_Launch] = []
+        self._launches = 0
+        # A row for each range, the newest first: its start, its stop, the bytes of it that were
+        # moved, all that its launch moved, and minus that launch's number.
+        self._held = np.empty((0, 5))
 
     def run(self, nbytes: float, accesses: Sequence[Access]) -> float:
         """The share of a launch's bytes that miss. They divide among its buffers by size.
@@ -58,32 +49,24 @@ class Cache:
         total = sum(stop - start for start, stop, _ in accesses)
         if not total:
             return miss_share(self._chip, nbytes)
-        missed, held = 0.0, []
+        self._launches += 1
+        missed, rows = 0.0, {}
         for (start, stop, reads), age in zip(accesses, self._take(accesses), strict=True):
             share = (stop - start) / total
             missed += share * miss_share(self._chip, age + nbytes / 2 if reads else nbytes)
-            held.append(_Held(start, stop, min(stop - start, share * nbytes)))
-        self._newest_first.insert(0, _Launch(nbytes, list(dict.fromkeys(held))))
+            moved = min(stop - start, share * nbytes)
+            rows[start, stop] = start, stop, moved, nbytes, -self._launches
+        self._held = np.concatenate([list(rows.values()), self._held[:_MOST_RANGES]])
         return missed
 
     def _take(self, accesses: Sequence[Access]) -> list[float]:
-        """The bytes moved since each range's last use. Forgets that use, and what is long gone."""
-        ages = [math.inf] * len(accesses)
-        kept, between = [], 0.0
-        for launch in self._newest_first[:_MOST_LAUNCHES]:
-            others = []
-            for held in launch.held:
-                replaced = False
-                for index, (start, stop, _) in enumerate(accesses):
-                    if held.start < stop and start < held.stop:
-                        ages[index] = min(ages[index], between + launch.nbytes / 2)
-                        replaced |= start <= held.start and held.stop <= stop
-                if not replaced:
-                    others.append(held)
-            if others:
-                kept.append(_Launch(launch.nbytes, others))
-                between += sum(held.nbytes for held in others)
-            if between > self._chip.cache and miss_share(self._chip, between) > _SURELY_MISSED:
-                break
-        self._newest_first = kept
-        return ages
+        """The bytes moved since each range's last use. That use is then forgotten."""
+        starts, stops, _ = np.array(accesses, np.float64).T[:, :, None]
+        first, last, moved, by_its_launch, launch = self._held.T
+        kept = ~((starts <= first) & (last <= stops)).any(axis=0)
+        moved = moved * kept
+        by_later_launches = (moved.cumsum() - moved)[launch.searchsorted(launch)]
+        self._held = self._held[kept]
+        overlaps = (first < stops) & (starts < last)
+        ages = np.where(overlaps, by_later_launches + by_its_launch / 2, np.inf)
+        return ages.min(axis=1, initial=np.inf).tolist()  # type: ignore[no-any-return]
