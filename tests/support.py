@@ -1,6 +1,7 @@
 """What tests of every folder share."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -13,3 +14,8 @@ def unavailable(reason):
     if os.environ.get("MUSASIM_TEST_NO_SKIPS"):
         pytest.fail(f"CI must not skip this test: {reason}", pytrace=False)
     pytest.skip(reason)
+
+
+def require_the_stand_ins_compiler():
+    if not shutil.which(os.environ.get("MUSASIM_CXX") or "g++"):
+        unavailable("the stand-ins need g++")

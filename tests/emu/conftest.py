@@ -6,6 +6,7 @@ import pytest
 
 from musasim.emu.session import Machine, environment
 from musasim.files import cache_folder
+from tests.support import require_the_stand_ins_compiler
 
 PROGRAMS = Path(__file__).parent / "programs"
 
@@ -46,6 +47,11 @@ class Emulation:
             self.check("mcc", PROGRAMS / source, "-o", target, *flags)
             self._built[source, flags] = target
         return self._built[source, flags]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _compiler():
+    require_the_stand_ins_compiler()
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import unavailable
+
 LIBRARY = """
 #include "scale.h"
 template <class T> __global__ void scale(T *value) { *value *= FACTOR; }
@@ -76,8 +78,9 @@ def test_a_project_of_several_files_builds_with_ordinary_flags(emulation, tmp_pa
     assert (folder / "greet.d").read_text().startswith("greet.o: greet.cpp")
 
 
-@pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
 def test_cmake_finds_the_toolkit_and_follows_a_changed_header(emulation, tmp_path):
+    if not (shutil.which("cmake") and shutil.which("make")):
+        unavailable("this needs CMake and make")
     folder = write_project(tmp_path / "a folder")
     (folder / "CMakeLists.txt").write_text(CMAKE_PROJECT)
     emulation.check("cmake", "-B", "build", cwd=folder)

@@ -3,20 +3,18 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 
 import pytest
 
-from tests.support import ROOT, unavailable
+from tests.support import ROOT, require_the_stand_ins_compiler
 
 MUSASIM = [sys.executable, "-m", "musasim"]
 
 
 def emulate(*arguments):
-    if not shutil.which("c++"):
-        unavailable("the stand-ins need a C++ compiler")
+    require_the_stand_ins_compiler()
     settings = {"MUSASIM_TEST_HARDWARE": "gpu", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     return subprocess.run(
         [*MUSASIM, "emulate", *arguments],
