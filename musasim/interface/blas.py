@@ -10,6 +10,9 @@ import numpy as np
 
 from musasim.interface.kernel import Kernel
 
+USUAL_TILE = 128
+"""The side of a library's tiles, which it does not tell."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Matrices:

@@ -6,18 +6,10 @@ if TYPE_CHECKING:
     from musasim.ops.api import *  # noqa: F403
 else:
     # The names load at first use, so that a module of this package can be imported alone.
+    import musasim._lazy as _lazy
 
     def __getattr__(name: str) -> object:
-        from importlib import import_module
-        from importlib.util import find_spec
-
-        if name.isidentifier() and find_spec(f"musasim.ops.{name}"):
-            return import_module(f"musasim.ops.{name}")
-        api = import_module("musasim.ops.api")
-        if name != "__all__" and name not in api.__all__:
-            raise AttributeError(f"module 'musasim.ops' has no attribute {name!r}")
-        globals()[name] = getattr(api, name)
-        return globals()[name]
+        return _lazy.load(__name__, name)
 
     def __dir__() -> list[str]:
         return list(__getattr__("__all__"))

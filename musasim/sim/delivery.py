@@ -6,7 +6,7 @@ import zlib
 from types import FrameType
 from typing import TYPE_CHECKING, cast
 
-from musasim.interface.errors import CheckError, user_line
+from musasim.interface.errors import misuse, user_line
 from musasim.interface.verbs import (
     ATOMICS,
     FETCHES,
@@ -222,11 +222,11 @@ def _fingerprint(request: Request) -> object:
 def _check_unchanged(request: Request) -> None:
     if _fingerprint(request) != request.fingerprint:
         message = (
-            f"{request.line}: send buffer changed: the {request.nbytes} bytes that this "
-            f"{request.op.name} posted from {request.region.storage} changed before the NIC had "
-            "read them; wait for its completion first, or post it inline"
+            f"the {request.nbytes} bytes that this {request.op.name} posted from "
+            f"{request.region.storage} changed before the NIC had read them; wait for its "
+            "completion first, or post it inline"
         )
-        request.qp.task.fail(CheckError(message, "send buffer changed"))
+        request.qp.task.fail(misuse("send buffer changed", message, request.line))
 
 
 def _failed(qp: SimQueuePair, wr_id: int, status: Status) -> Completion:

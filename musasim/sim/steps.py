@@ -127,7 +127,7 @@ def kernel_step(device: SimDevice, launch: Launch) -> Step:
         is_result = isinstance(returned, np.ndarray) and returned.size
         if is_result and not any(np.may_share_memory(returned, value) for value in values):
             message = f"the twin of kernel {kernel.name} returns its result; write it: out[:] = ..."
-            raise CheckError(f"{line}: kernel failed: {message}", "kernel failed")
+            raise misuse("kernel failed", message, line)
 
     work = kernel_work(device.world.profile, cost, device.number)
     uses = [Use(arg, p.reads, p.writes) for p, arg in arguments if isinstance(arg, Buffer)]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
 from musasim.hardware.cache import Cache
-from musasim.interface.errors import CheckError, UsageError, misuse, require_callable, require_type
+from musasim.interface.errors import UsageError, misuse, require_callable, require_type
 from musasim.interface.kernel import Estimate
 from musasim.interface.memory import DeviceBuffer
 from musasim.interface.stream import CopyEnd, Event, Graph, Launch, Stream
@@ -190,11 +190,12 @@ class SimStream(Stream):
             if race := storage.touch(touch, self._clock):
                 raise race
             if use.reads and not storage.is_written(start, stop):
-                raise CheckError(
-                    f"{step.line}: unwritten memory: {what} reads bytes {start} to {stop} of "
+                raise misuse(
+                    "unwritten memory",
+                    f"{what} reads bytes {start} to {stop} of "
                     f"{storage}, some of which nothing has written; fill it first, pass a slice, "
                     "or wait for the transfer that brings the data",
-                    "unwritten memory",
+                    step.line,
                 )
         for use, storage, start, stop in places:
             if use.writes:

@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from musasim.hardware.gpu_time import kernel_work
+from musasim.hardware.gpu_time import copy_work, kernel_work
 from musasim.hardware.library import Crossing, StepTraffic
 from musasim.hardware.profile import Profile
 from musasim.hardware.topology import Topology
 from musasim.interface.errors import UsageError, require_range
-from musasim.interface.kernel import Cost
 from musasim.interface.schedule import (
     Phase,
     Reorder,
@@ -62,7 +61,8 @@ class BulkSolver:
             raise UsageError(f"a simulation has 1 to {MOST_GPUS:,} GPUs, not {hosts * per_host:,}")
         self._profile = profile
         self._ranks, self._per_host = hosts * per_host, per_host
-        self._paths = Paths(Topology(profile, hosts, seed, per_host), per_host)
+        self._topology = Topology(profile, hosts, seed, per_host)
+        self._paths = Paths(self._topology, per_host)
 
     def on_ranks(self, schedule: Schedule) -> list[Stretch]:
         """What `Collective` takes: each step's posts, copies, barrier and kernel."""
@@ -209,8 +209,10 @@ class BulkSolver:
             ranks, nbytes, inputs, copies = work.rank, work.nbytes, work.inputs, not work.inputs
         call = gpu.copy_call_time if copies else gpu.launch_time
         sizes, which = np.unique(nbytes, return_inverse=True)
-        costs = [Cost(bytes=2 * n) if copies else local_cost(n, inputs) for n in sizes.tolist()]
-        kernels = [kernel_work(self._profile, cost) for cost in costs]
+        if copies:
+            kernels = [copy_work(self._topology, 0, 0, n) for n in sizes.tolist()]
+        else:
+            kernels = [kernel_work(self._profile, local_cost(n, inputs)) for n in sizes.tolist()]
         times = np.array([kernel.latency + kernel.seconds for kernel in kernels])
         seconds = np.zeros(self._ranks)
         seconds[ranks] = (call + times + gpu.sync_latency * (times > 0))[which]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from musasim.interface.blas import Blas, BlasKernel, Gemm, Matrices
+from musasim.interface.blas import USUAL_TILE, Blas, BlasKernel, Gemm, Matrices
 from musasim.interface.kernel import Cost, In, Out, Scratch
 from musasim.ops.context import Context
 from musasim.ops.dtypes import UINT8, Array, is_float
@@ -16,8 +16,6 @@ from musasim.ops.kernels.matrix.twins import product_twin
 from musasim.ops.kernels.matrix.walk import bytes_of, in_order_of, memory_order, reader
 from musasim.ops.kernels.pointwise import MOST_INPUTS, elementwise
 from musasim.ops.tensor import Storage, Tensor
-
-USUAL_TILE = 128
 
 
 def suits_library(blas: Blas, product: Product) -> bool:

@@ -17,6 +17,7 @@ from musasim.hardware.links import Demands, add
 from musasim.hardware.parameters import Implementation
 from musasim.hardware.profile import Profile
 from musasim.hardware.topology import Topology
+from musasim.interface.blas import USUAL_TILE
 from musasim.interface.errors import MusasimError
 from musasim.interface.kernel import Cost
 from musasim.perf.bench import OURS
@@ -40,7 +41,6 @@ _ARRAYS = {"fill": 1, "add": 3, "mul": 3, "triad": 3, "fused_exp_add": 3}
 _STREAMING = 1 << 30
 """The bytes of a bandwidth test that does not state its size."""
 _SECTOR = 64
-_USUAL_TILE = 128, 128
 _TILED = "musasim-tiled"
 _DIRECT_CONVOLUTION = "musasim-tiled-convolution"
 _COPIES: dict[str, list[tuple[int | None, int | None]]] = {
@@ -159,7 +159,7 @@ def _product(row: GpuRow, extents: tuple[int, ...]) -> tuple[Cost, float] | None
     batch, m, n, k = (1, *extents)[-4:]
     size = _type_of(row)[1]
     stated = re.search(r"tile ([1-9]\d*)x([1-9]\d*)", row.notes or "")
-    down, across = map(int, stated.groups()) if stated else _USUAL_TILE
+    down, across = map(int, stated.groups()) if stated else (USUAL_TILE, USUAL_TILE)
     tiles = batch * math.ceil(m / down) * math.ceil(n / across)
     cost = replace(
         _cost(row, batch * (m * k + k * n + m * n) * size, 2 * batch * m * n * k),
