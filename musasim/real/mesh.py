@@ -52,7 +52,7 @@ class Mesh(Resource):
             return _RankChannel(owner, self, (peer, internal), None)
         except OSError as error:
             raise ChannelError(
-                f"cannot reach rank {peer} at {host}:{port}: {error.strerror or 'no answer'}"
+                f"cannot reach rank {peer} at {host}:{port}: {tcp.reason(error)}"
             ) from None
         with suppress(ConnectionError):
             outgoing.sendall(_HELLO.pack(self._directory.token, self._index, internal))
@@ -72,9 +72,8 @@ class Mesh(Resource):
             gone = outgoing.fileno() in deadline.wait(watched, f"data from rank {key[0]}")
 
     def _admit(self) -> None:
-        with suppress(BlockingIOError, ConnectionAbortedError):
-            while True:
-                self._hellos[tcp.tuned(self._listener.accept()[0])] = b""
+        while caller := tcp.next_caller(self._listener, "a connection from another rank"):
+            self._hellos[tcp.tuned(caller)] = b""
         for connection in list(self._hellos):
             self._read_hello(connection)
 

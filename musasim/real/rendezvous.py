@@ -108,7 +108,7 @@ class Meeting(Resource):
                 connection = tcp.accept(listener, deadline, awaited)
                 link = tcp.SocketChannel(self, "a joining rank", connection)
                 try:
-                    host = "127.0.0.1" if self._local else connection.getpeername()[0]
+                    host = "127.0.0.1" if self._local else tcp.peer_address(connection)[0]
                     name, index, their_port = link.recv_value(timeout=_GREETING_TIMEOUT)
                 except (ChannelError, OSError, TypeError, ValueError):
                     name = index = None
@@ -126,12 +126,12 @@ class Meeting(Resource):
     def _join(self, port: int) -> Directory:
         deadline = Deadline(None)
         connection = self._call(deadline)
-        root = "127.0.0.1" if self._local else connection.getpeername()[0]
         link = self._links[0] = tcp.SocketChannel(self, "rank 0", connection)
-        link.send_value((self._name, self._place.index, port))
         try:
+            root = "127.0.0.1" if self._local else tcp.peer_address(connection)[0]
+            link.send_value((self._name, self._place.index, port))
             token, addresses = link.recv_value()
-        except (ChannelError, DeadlineError) as error:
+        except (ChannelError, DeadlineError, ConnectionResetError) as error:
             raise ChannelError(f"the job did not assemble: {error}; see rank 0's output") from None
         # Rank 0, and ranks that reached it by loopback, are on the host where we found it.
         listed = [(root if host.startswith("127.") else host, at) for host, at in addresses]

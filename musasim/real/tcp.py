@@ -177,9 +177,20 @@ def tuned(connection: socket.socket) -> socket.socket:
     return connection
 
 
-def peer_name(connection: socket.socket) -> str:
+def peer_address(connection: socket.socket) -> tuple[str, int]:
+    """Raises ConnectionResetError if the peer has gone, which it may do at any moment."""
     try:
         host, port = connection.getpeername()[:2]
+    except OSError as error:
+        if error.errno != errno.ENOTCONN:
+            raise
+        raise ConnectionResetError(errno.ECONNRESET, "Connection reset by peer") from None
+    return host, port
+
+
+def peer_name(connection: socket.socket) -> str:
+    try:
+        host, port = peer_address(connection)
     except OSError:
         return "the peer"
     return f"the peer at {host}:{port}"
@@ -191,8 +202,8 @@ def resolve(host: str, port: int) -> list[tuple[socket.AddressFamily, str]]:
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
-        reason = error.strerror if isinstance(error, OSError) else "it is not a host name"
-        raise ChannelError(f"cannot resolve {host!r}: {reason}") from None
+        cause = error.strerror if isinstance(error, OSError) else "it is not a host name"
+        raise ChannelError(f"cannot resolve {host!r}: {cause}") from None
     addresses = dict.fromkeys((family, str(address[0])) for family, *_, address in found)
     return sorted(addresses, key=lambda entry: entry[0] != socket.AF_INET)
 
@@ -219,12 +230,27 @@ def accept(listener: socket.socket, deadline: Deadline, awaited: str) -> socket.
     listener.setblocking(False)
     while True:
         deadline.wait([listener], awaited)
+        if connection := next_caller(listener, awaited):
+            return connection
+
+
+def next_caller(listener: socket.socket, awaited: str) -> socket.socket | None:
+    """A connection that is already waiting at a non-blocking listener."""
+    while True:
         try:
             return listener.accept()[0]
-        except (BlockingIOError, ConnectionAbortedError):
+        except BlockingIOError:
+            return None
+        except ConnectionAbortedError:
             continue
         except OSError as error:
-            raise ChannelError(f"cannot accept {awaited}: {error.strerror}") from None
+            raise ChannelError(f"cannot accept {awaited}: {reason(error)}") from None
+
+
+def reason(error: OSError) -> str:
+    """Why a connection could not be made."""
+    mend = "; raise ulimit -n" if error.errno == errno.EMFILE else ""
+    return f"{error.strerror or 'no answer'}{mend}"
 
 
 def connect(
@@ -238,7 +264,7 @@ def connect(
         # Linux gives up on a silent host after about two minutes anyway.
         connection.settimeout(min(max(deadline.left, 0.1), 600))
         connection.connect((host, port))
-        if connection.getsockname() == connection.getpeername():
+        if connection.getsockname()[:2] == peer_address(connection):
             # Retrying a free local port in the ephemeral range ends up connecting it to itself.
             raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
     except BaseException:
@@ -260,7 +286,7 @@ def dial(host: str, port: int, source: str | None, deadline: Deadline) -> socket
             try:
                 return connect(family, address, port, source, deadline)
             except OSError as error:
-                reasons.append(error.strerror or "no answer")
+                reasons.append(reason(error))
         if not deadline.pause(RETRY_PAUSE):
             raise ChannelError(
                 f"Couldn't connect to {host}:{port} within {deadline.timeout:g} s: {reasons[0]}. "
