@@ -1,5 +1,6 @@
 import os
 import signal
+import socket
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -32,6 +33,15 @@ def pytest_collection_modifyitems(config, items):
     slow = [item for item in items if item.get_closest_marker("slow")]
     config.hook.pytest_deselected(items=slow)
     items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.fixture
+def reserved():
+    """A loopback port of ours, on which nobody listens yet."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder
 
 
 @pytest.fixture(scope="session")

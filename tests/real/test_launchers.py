@@ -107,9 +107,8 @@ def meet(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("way", ["one host", "named host", "setting", "shared home"])
-def test_ranks_find_each_other_and_all_get_every_result(meet, monkeypatch, tmp_path, way):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+def test_ranks_find_each_other_and_all_get_every_result(meet, monkeypatch, tmp_path, reserved, way):
+    port = reserved.getsockname()[1]
     monkeypatch.setattr(rendezvous, "_PORTS", [port])
     if way == "setting":
         monkeypatch.setenv("MUSASIM_ROOT", f"127.0.0.1:{port}")

@@ -13,15 +13,6 @@ from musasim.perf.perftest.errors import PerftestError
 LOOPBACK = "127.0.0.1"
 
 
-@pytest.fixture
-def reserved():
-    """A port of ours, on which nobody listens yet."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind((LOOPBACK, 0))
-        yield holder
-
-
 def connect(holder, *argv, listening=None):
     settings = parse("ib_write_bw", ["-p", str(holder.getsockname()[1]), *argv])
     with musasim.open() as rank, tcp_channel(rank, settings, listening) as channel:
