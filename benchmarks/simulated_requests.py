@@ -1,8 +1,10 @@
 """What single requests and the checks cost on the simulator, as ratios to a peer in the same run.
 
-Times are CPU times, the best of several interleaved rounds. The exit status is 1 on a miss.
+A ratio is the median over many short pairs of CPU times, since a shared machine changes speed from
+second to second. The exit status is 1 on a miss.
 """
 
+import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -15,8 +17,8 @@ import simpy
 import musasim
 from musasim import InOut, Kernel, Op
 
-ROUNDS = 7
-REQUESTS = 10_000
+ROUNDS = 61
+REQUESTS = 2000
 Measure = Callable[[], float]
 
 
@@ -88,8 +90,7 @@ def comparisons() -> Iterator[tuple[str, float, Measure, Measure]]:
 def main() -> int:
     missed = False
     for name, target, ours, peer in comparisons():
-        rounds = [(ours(), peer()) for _ in range(ROUNDS)]
-        ratio = min(pair[0] for pair in rounds) / min(pair[1] for pair in rounds)
+        ratio = statistics.median(ours() / peer() for _ in range(ROUNDS))
         missed |= ratio > target
         verdict = "MISSED" if ratio > target else "met"
         print(f"{name:<64}{ratio:6.2f}   at most {target:<4} {verdict}", flush=True)

@@ -82,9 +82,9 @@ class LeakWarning(UserWarning):
 def user_line(frame: FrameType | None = None) -> str:
     """`file:line` of the innermost caller outside this package."""
     frame = frame or sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+    while (file := frame.f_code.co_filename).startswith(_NOT_THE_USERS) and frame.f_back:
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    return f"{file}:{frame.f_lineno}"
 
 
 def misuse(check: str, message: str, line: str | None = None) -> CheckError:

@@ -20,14 +20,15 @@ from musasim.interface.verbs import (
 )
 from musasim.sim.ordering import START, Clock, join
 from musasim.sim.queues import LARGEST_MESSAGE, Receive, SimRegion
-from musasim.sim.request import Request
+from musasim.sim.request import SUCCESS, Request
 from musasim.sim.storage import Touch
 
 if TYPE_CHECKING:
     from musasim.sim.queue_pair import SimQueuePair
 
 # Looking up a member of an enum is slow, and each request needs several.
-SUCCESS, _READ, _SEND = Status.SUCCESS, Op.READ, Op.SEND
+_READ, _SEND, _WRITE = Op.READ, Op.SEND, Op.WRITE
+_REM_ACCESS_ERR, _REM_OP_ERR = Status.REM_ACCESS_ERR, Status.REM_OP_ERR
 _LOCAL_WRITE = int(Access.LOCAL_WRITE)
 _RIGHTS = {
     Op.WRITE: int(Access.REMOTE_WRITE),
@@ -70,7 +71,7 @@ def deliver(request: Request, far: SimQueuePair) -> Status:
         if request.fingerprint is not None:
             _check_unchanged(request)
         if place[0].storage.watched:
-            note_access(request, place, request.nbytes, op is not _READ, before)
+            note_access(request, place, op is not _READ, before)
         move(request, place)
         if place[0].gpu is None:
             show_to_cpu(request, far)
@@ -93,7 +94,7 @@ def local_status(request: Request) -> Status:
         return Status.LOC_LEN_ERR
     if request.inline_data is None and (
         not region.allows(request.address, request.nbytes, request.op in FETCHES and _LOCAL_WRITE)
-        or ("gpu_lost", region.gpu) in qp.world.faults.in_force
+        or ((faults := qp.world.faults.in_force) and ("gpu_lost", region.gpu) in faults)
     ):
         return Status.LOC_PROT_ERR
     return SUCCESS
@@ -112,22 +113,18 @@ def find_target(
             return Status.REM_INV_REQ_ERR, None
         if span is None:
             return SUCCESS, None
-        region, address, refusal = (
-            cast(SimRegion, span.region),
-            span.address + header,
-            Status.REM_OP_ERR,
-        )
+        region, address, refusal = cast(SimRegion, span.region), span.address + header, _REM_OP_ERR
     else:
         if not nbytes or request.remote is None:
             return SUCCESS, None
         region, address = far.nic.regions.get(request.remote.rkey), request.remote.address
-        refusal = Status.REM_ACCESS_ERR
+        refusal = _REM_ACCESS_ERR
     if region is None or not region.allows(address, nbytes, _RIGHTS[op]):
         return refusal, None
     if op in ATOMICS and address % 8:
         return Status.REM_INV_REQ_ERR, None
-    if ("gpu_lost", region.gpu) in far.world.faults.in_force:
-        return Status.REM_OP_ERR, None
+    if (faults := far.world.faults.in_force) and ("gpu_lost", region.gpu) in faults:
+        return _REM_OP_ERR, None
     return SUCCESS, (region, address)
 
 
@@ -145,7 +142,7 @@ def move(request: Request, place: Place, times: int = 1) -> None:
         else:
             target.copy_written(offset, source, start, nbytes)
     if qp.world.timing_only:
-        if qp.ping_pong and op is Op.WRITE:
+        if qp.ping_pong and op is _WRITE:
             target.view[offset + nbytes - 1] = source.view[start + nbytes - 1]
     elif op in ATOMICS:
         word = source.view[start : start + 8]
@@ -182,22 +179,21 @@ def check_post(request: Request, caller: FrameType) -> None:
     request.line = user_line(caller)
     region = request.region
     if region.storage.watched:
-        place = region, request.address
-        note_access(request, place, request.nbytes, request.op in FETCHES, request.clock)
+        note_access(request, (region, request.address), request.op in FETCHES, request.clock)
         request.qp.task.raise_pending()
     sent_from_host = region.gpu is None and request.op not in FETCHES
     if sent_from_host and request.inline_data is None and not request.qp.world.timing_only:
         request.fingerprint = _fingerprint(request)
 
 
-def note_access(request: Request, place: Place, nbytes: int, writes: bool, before: Clock) -> None:
+def note_access(request: Request, place: Place, writes: bool, before: Clock) -> None:
     qp, storage = request.qp, place[0].storage
     qp.watched = True
     start = place[1] - storage.address
     what = _DESCRIPTIONS[request.op]
-    fields = qp.number, request.serial, False, start, start + nbytes, writes, what, request.line
-    # A named tuple's own constructor is Python, and takes three times as long.
-    if race := storage.touch(tuple.__new__(Touch, fields), before):
+    stop = start + request.nbytes
+    touch = Touch(qp.number, request.serial, False, start, stop, writes, what, request.line)
+    if race := storage.touch(touch, before):
         qp.task.fail(race)
 
 

@@ -42,7 +42,7 @@ class Timer(simpy.Event):
 class Engine(simpy.Environment):
     """There is no scheduler to switch to: whichever task waits runs the events meanwhile."""
 
-    # The same as simpy's, but with no Python call: a request reads it nine times.
+    # The same as simpy's, but with no Python call: a request reads it at every step.
     now: float = property(attrgetter("_now"))  # type: ignore[assignment]
 
     def __init__(self, trace: Trace | None, other_waits: Callable[[], list[str]]) -> None:
@@ -159,7 +159,8 @@ class Task:
         """Block until `ready()`. `what`, as text, completes "waits for ..."."""
         start = self.time
         deadline = math.inf if timeout is None else start + as_seconds("a timeout", timeout)
-        self.raise_pending()
+        if self._error or self.killed:
+            self.raise_pending()
         while not ready():
             if self.engine.now >= deadline:
                 raise DeadlineError(f"{self.name} waited {timeout:g} s for {what}, in vain")

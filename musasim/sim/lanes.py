@@ -14,7 +14,6 @@ from musasim.interface.verbs import FETCHES, RECEIVED, Op, Status
 from musasim.sim import delivery
 from musasim.sim.ordering import join
 from musasim.sim.queue_pair import SimQueuePair
-from musasim.sim.queues import SimRegion
 from musasim.sim.request import Request
 
 
@@ -34,15 +33,13 @@ class Progress:
 
     def request(self, ahead: int = 0) -> Request:
         """The next request, or a later one."""
-        pattern, qp, local = self.pattern, self.qp, cast(Span, self.lane.local)
+        op, local = self.pattern.op, cast(Span, self.lane.local)
         offset = (self.posted + ahead) % self.slots * self.stride
-        region, serial = cast(SimRegion, local.region), qp.posted + 1
-        request = Request(
-            qp, pattern.op, region, local.address + offset, pattern.size, serial, qp.task.clock
-        )
-        request.remote = self.lane.remote and self.lane.remote[offset:]
-        request.operands = (int(pattern.op is Op.FETCH_ADD), 0)
-        request.wr_id, request.line = self.posted + ahead, self.line
+        slot = Span(local.region, local.address + offset, self.pattern.size)
+        remote = self.lane.remote and self.lane.remote[offset:]
+        operands = int(op is Op.FETCH_ADD), 0
+        request = Request(self.qp, op, slot, remote, self.posted + ahead, operands)
+        request.line = self.line
         return request
 
     def post(self) -> None:
@@ -54,7 +51,7 @@ class Progress:
     def note_local(self, request: Request) -> None:
         if request.region.storage.watched:
             place, writes = (request.region, request.address), request.op in FETCHES
-            delivery.note_access(request, place, request.nbytes, writes, request.clock)
+            delivery.note_access(request, place, writes, request.clock)
 
     def places(self, count: float) -> Iterator[tuple[Request, delivery.Place | None]]:
         """Each distinct one of the next requests, with its target, or None if it would fail."""
@@ -115,9 +112,7 @@ class Landing(NamedTuple):
             if place[0].storage.watched:
                 far = cast(SimQueuePair, request.qp.far)
                 before = join(request.clock, far.sink.clock) if far.sink else request.clock
-                delivery.note_access(
-                    request, place, request.nbytes, request.op is not Op.READ, before
-                )
+                delivery.note_access(request, place, request.op is not Op.READ, before)
 
     def apply(self, count: int, visible: float) -> None:
         """Make the next `count` requests take effect at once."""

@@ -14,5 +14,9 @@ START: Clock = {}
 def join(first: Clock, second: Clock) -> Clock:
     if first is second or not second:
         return first
-    news = {actor: step for actor, step in second.items() if step > first.get(actor, 0)}
-    return {**first, **news} if news else first
+    joined: dict[int, int] | None = None
+    for actor, step in second.items():
+        if step > first.get(actor, 0):
+            joined = joined or {**first}
+            joined[actor] = step
+    return joined or first

@@ -55,6 +55,24 @@ class SimQueuePair(QueuePair):
     receives: Receives
     world: World
     task: Task
+    posted: int
+
+    # Python finds an object's methods more slowly once its dictionary holds 30 attributes.
+    __slots__ = (
+        "_engine",
+        "_in_service",
+        "_last_arrival",
+        "_last_completion",
+        "_last_delivery",
+        "_line",
+        "_reads",
+        "_serving",
+        "_traffic",
+        "_waiting",
+        "outstanding",
+        "polled",
+        "posted",
+    )
 
     def __init__(
         self,
@@ -150,6 +168,7 @@ class SimQueuePair(QueuePair):
         self._engine.at(self._last_arrival, request, self._arrive)
 
     def served(self, request: Request, cost: MessageCost) -> None:
+        """Its turn is over. This ends an event, as it may move the clock on."""
         world = self.world
         self._in_service -= 1
         outbound, request.inbound = cost.outbound, cost.inbound
@@ -159,16 +178,22 @@ class SimQueuePair(QueuePair):
             outbound += self.retries.delay_from_loss(request)
         if (due := self._engine.now + outbound) > self._last_delivery:
             self._last_delivery = due
+        if not self._waiting and self._engine.skip_to(self._last_delivery):
+            self.retries.attempt(request)
+            return
         self._engine.at(self._last_delivery, request, self.retries.attempt)
         if self._waiting:
             self._feed()
 
-    def delivered(self, request: Request) -> None:
+    def delivered(self, request: Request, ends_event: bool) -> None:
         """The target has acted on it, or refused it."""
         if request.signaled or request.status or request.op in FETCHES:
             if (due := self._engine.now + request.inbound) > self._last_completion:
                 self._last_completion = due
-            self._engine.at(self._last_completion, request, self._complete)
+            if ends_event and self._engine.skip_to(self._last_completion):
+                self._complete(request)
+            else:
+                self._engine.at(self._last_completion, request, self._complete)
         else:
             self._retire(request)
 
@@ -252,11 +277,7 @@ class SimQueuePair(QueuePair):
                 "Poll for completions first; an unsignalled request leaves with a signalled one",
                 errno.ENOMEM,
             )
-        region: SimRegion = local.region  # type: ignore[assignment]
-        serial = self.posted + 1
-        request = Request(self, op, region, local.address, local.nbytes, serial, self.task.clock)
-        request.remote, request.wr_id, request.signaled = remote, wr_id, signaled
-        request.immediate, request.operands = immediate, operands
+        request = Request(self, op, local, remote, wr_id, operands, signaled, immediate)
         if inline:
             delivery.take_inline(request)
         if self.world.checks:

@@ -51,7 +51,7 @@ class SimCompletionQueue(CompletionQueue):
 
     def __init__(self, nic: SimNic, depth: int, events: bool) -> None:
         super().__init__(nic, depth, events)
-        self._rank = nic.rank
+        self._task = nic.rank.task
         # A completion, what came before it, and the place in a send queue that polling it frees.
         self._entries: deque[tuple[Completion, Clock, SimQueuePair | None, int]] = deque()
         self._overran = False
@@ -64,20 +64,20 @@ class SimCompletionQueue(CompletionQueue):
         """An overrun is fatal, to the queue and to its queue pairs."""
         if len(self._entries) >= self.depth or self._fault in self._faults:
             self._overran = True
-            self._rank.task.wake()
+            self._task.wake()
         return not self._overran
 
     def push(
         self, completion: Completion, clock: Clock, qp: SimQueuePair | None = None, serial: int = 0
     ) -> None:
         self._entries.append((completion, clock, qp, serial))
-        self._rank.task.wake()
+        self._task.wake()
 
     def poll(self, most: int = 16) -> list[Completion]:
         if self.closed or type(most) is not int or most < 1:
             self._require_open()
             require_range("most", most, 1, 2**31)
-        return self._take(most) if self._rank.poll(self, self._has_news) else []
+        return self._take(most) if self.nic.rank.poll(self, self._has_news) else []
 
     def require_sound(self) -> None:
         if self._overran:
@@ -88,7 +88,7 @@ class SimCompletionQueue(CompletionQueue):
             )
 
     def _wait(self, most: int, timeout: float | None) -> list[Completion]:
-        task = self._rank.task
+        task = self._task
         if not self._entries:
             task.wait(self._has_news, self, timeout)
             if self.events:
@@ -101,7 +101,7 @@ class SimCompletionQueue(CompletionQueue):
     def _take(self, most: int) -> list[Completion]:
         if self._overran:
             self.require_sound()
-        task, entries = self._rank.task, self._entries
+        task, entries = self._task, self._entries
         taken: list[Completion] = []
         while entries and len(taken) < most:
             completion, clock, qp, serial = entries.popleft()

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from musasim.interface.queues import Operands
+from musasim.interface.queues import Operands, Span
 from musasim.interface.verbs import Op, RemoteMemory, Status
 from musasim.sim.engine import Timer
-from musasim.sim.ordering import Clock
 
 if TYPE_CHECKING:
     from musasim.sim.queue_pair import SimQueuePair
     from musasim.sim.queues import SimRegion
     from musasim.sim.traffic import Traffic
+
+SUCCESS = Status.SUCCESS  # Looking up a member of an enum is slow.
 
 
 class Request(Timer):
@@ -21,32 +22,34 @@ class Request(Timer):
     traffic: Traffic
     offsets: tuple[int, int]
     """Of the local and the remote address, within a cache line."""
-    remote: RemoteMemory | None = None
-    wr_id = 0
-    signaled = True
-    immediate = 0
-    operands: Operands = (0, 0)
-    inline_data: bytes | None = None
-    fingerprint: object = None
-    """Of a host buffer as it was posted."""
-    line = ""
-    inbound = 0.0
-    status = Status.SUCCESS
 
     def __init__(
         self,
         qp: SimQueuePair,
         op: Op,
-        region: SimRegion,
-        address: int,
-        nbytes: int,
-        serial: int,
-        clock: Clock,
+        local: Span,
+        remote: RemoteMemory | None,
+        wr_id: int,
+        operands: Operands,
+        signaled: bool = True,
+        immediate: int = 0,
     ) -> None:
+        # No class attribute gives a default: Python 3.11 is slow to read one that may be shadowed.
         self.qp = qp
         self.op = op
-        self.region = region
-        self.address = address
-        self.nbytes = nbytes
-        self.serial = serial
-        self.clock = clock
+        self.region: SimRegion = local.region  # type: ignore[assignment]
+        self.address = local.address
+        self.nbytes = local.nbytes
+        self.remote = remote
+        self.wr_id = wr_id
+        self.operands = operands
+        self.signaled = signaled
+        self.immediate = immediate
+        self.serial = qp.posted + 1
+        self.clock = qp.task.clock
+        self.inline_data: bytes | None = None
+        self.fingerprint: object = None
+        """Of a host buffer as it was posted."""
+        self.line = ""
+        self.inbound = 0.0
+        self.status = SUCCESS

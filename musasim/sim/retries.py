@@ -7,8 +7,8 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from musasim.interface.verbs import RECEIVED, Op, Status
-from musasim.sim.delivery import SUCCESS, deliver, local_status
-from musasim.sim.request import Request
+from musasim.sim.delivery import deliver, local_status
+from musasim.sim.request import SUCCESS, Request
 
 if TYPE_CHECKING:
     from musasim.sim.queue_pair import SimQueuePair
@@ -111,7 +111,7 @@ class Retries:
             request.status = Status.RNR_RETRY_EXC_ERR
         self._refused, self._refusals = request.status is not SUCCESS, 0
         if request in qp.outstanding:
-            qp.delivered(request)
+            qp.delivered(request, not self._held)
         return True
 
     def _survives(self, request: Request) -> bool:

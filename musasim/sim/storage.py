@@ -7,8 +7,8 @@ import sys
 from bisect import bisect_left, bisect_right
 from collections import deque
 from functools import cached_property
-from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from musasim.interface.errors import CheckError, OutOfMemoryError
@@ -22,7 +22,7 @@ _REMEMBERED = 256
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
-class Touch(NamedTuple):
+class Touch(msgspec.Struct, frozen=True, gc=False):
     """One access by a stream or a queue pair: its actor's step number `step`."""
 
     actor: int
@@ -41,6 +41,19 @@ class Touch(NamedTuple):
 
 class Storage:
     """`gpu` is the cluster-wide number of the GPU that holds it, or None for host memory."""
+
+    # Caching `view` makes a dictionary, from which attributes are slower to read than from slots.
+    __slots__ = (
+        "__dict__",
+        "_history",
+        "_written",
+        "address",
+        "freed_at",
+        "gpu",
+        "line",
+        "nbytes",
+        "watched",
+    )
 
     def __init__(self, address: int, nbytes: int, gpu: int | None, line: str) -> None:
         self.address = address
