@@ -45,8 +45,9 @@ class Mesh(Resource):
     def channel(self, owner: Resource, peer: int, internal: bool) -> Channel:
         host, port = self._directory.addresses[peer]
         family, address = tcp.resolve(host, port)[0]
+        deadline = Deadline(None)
         try:
-            outgoing = tcp.connect(family, address, port, None, Deadline(None))
+            outgoing = tcp.connect(family, address, port, None, deadline)
         except (ConnectionRefusedError, ConnectionResetError):
             # The peer has ended, but what it sent can still be read.
             return _RankChannel(owner, self, (peer, internal), None)
@@ -54,8 +55,10 @@ class Mesh(Resource):
             raise ChannelError(
                 f"cannot reach rank {peer} at {host}:{port}: {tcp.reason(error)}"
             ) from None
-        with suppress(ConnectionError):
+        with suppress(OSError):
             outgoing.sendall(_HELLO.pack(self._directory.token, self._index, internal))
+            # Our end shows on other connections, and must not reach the peer before this does.
+            tcp.await_acknowledgement(outgoing, deadline)
         return _RankChannel(owner, self, (peer, internal), outgoing)
 
     def caller(

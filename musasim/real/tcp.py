@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import errno
+import fcntl
 import select
 import socket
+import termios
 import threading
 from collections import deque
 from contextlib import suppress
@@ -175,6 +177,15 @@ def tuned(connection: socket.socket) -> socket.socket:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     return connection
+
+
+def await_acknowledgement(connection: socket.socket, deadline: Deadline) -> None:
+    """Wait until the peer's kernel has all that was sent, the peer hangs up, or time runs out."""
+    hang_up, nothing = select.poll(), bytes(4)
+    hang_up.register(connection, select.POLLRDHUP)
+    while fcntl.ioctl(connection, termios.TIOCOUTQ, nothing) != nothing and deadline.left:
+        if hang_up.poll(1):
+            return
 
 
 def peer_address(connection: socket.socket) -> tuple[str, int]:

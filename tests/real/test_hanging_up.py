@@ -1,8 +1,11 @@
 """Peers that go at the worst moment. Each test forces the order that chance gives only rarely."""
 
+import ctypes
 import errno
 import select
 import socket
+import struct
+import threading
 from contextlib import ExitStack
 
 import pytest
@@ -14,6 +17,8 @@ from musasim.real.launchers import Place
 from musasim.real.mesh import TOKEN_BYTES, Directory, Mesh
 from musasim.real.rank import RealRank
 
+SO_ATTACH_FILTER, SO_DETACH_FILTER = 26, 27
+
 
 def listen(port=0):
     return tcp.listening_socket(port, "127.0.0.1")
@@ -23,9 +28,22 @@ def await_reset(connection):
     Deadline(30).wait([connection], "the reset", select.POLLHUP)
 
 
+def lose_data(listener):
+    """Its connections drop segments that carry data, until the filter is taken off them."""
+    # Classic BPF: load TCP's flags; if PSH is set keep nothing, else everything.
+    program = [(0x30, 0, 0, 13), (0x45, 0, 1, 0x08), (0x06, 0, 0, 0), (0x06, 0, 0, 0xFFFF)]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in program))
+    where = struct.pack("HP", len(program), ctypes.addressof(code))
+    listener.setsockopt(socket.SOL_SOCKET, SO_ATTACH_FILTER, where)
+
+
 @pytest.fixture
-def ranks():
-    listeners = [listen(), listen()]
+def listeners():
+    return [listen(), listen()]
+
+
+@pytest.fixture
+def ranks(listeners):
     directory = Directory(bytes(TOKEN_BYTES), [each.getsockname() for each in listeners])
     with ExitStack() as stack:
         yield [
@@ -66,6 +84,30 @@ def test_what_a_rank_sent_arrives_whenever_it_ends(ranks, reset_after, step):
     assert channel.recv(4) == b"last"
     with pytest.raises(musasim.ChannelError, match="rank 1 closed the connection"):
         channel.recv(1)
+
+
+def test_a_ranks_end_does_not_overtake_its_lost_first_packet(listeners, ranks, monkeypatch):
+    reader, writer = ranks
+    accept = socket.socket.accept
+
+    def accept_and_lose_no_more(listener):
+        connection, address = accept(listener)
+        connection.setsockopt(socket.SOL_SOCKET, SO_DETACH_FILTER, 0)
+        return connection, address
+
+    def send_and_end():
+        with writer:
+            writer.channel(0).send(b"last")
+
+    lose_data(listeners[0])
+    monkeypatch.setattr(socket.socket, "accept", accept_and_lose_no_more)
+    thread = threading.Thread(target=send_and_end)
+    thread.start()
+    thread.join(0.05)
+    try:
+        assert reader.channel(1).recv(4) == b"last"
+    finally:
+        thread.join()
 
 
 def test_a_client_goes_on_to_the_server_that_follows_one_just_ending(reset_after):
