@@ -22,6 +22,7 @@ _MOST_LISTED = 5
 _NEXT_STEPS = {
     "nic": "Run `musasim doctor` there; check its cable, its switch port and its error counters.",
     "gpu": "Run `musasim doctor` there; check its PCIe link, and ACS on the way to its NIC.",
+    "gpus": "Run `musasim doctor` there; check dma-buf, the peer-memory module, ACS and the IOMMU.",
     "node": "Run `musasim doctor` there.",
     "rail": "Check that rail's leaf switch and its settings.",
     "all": "Check that the profile describes this hardware, then run `musasim doctor`.",

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from musasim.perf.matrix.cells import Cell, Kind, Path, Reading
 
 # Each kind of part, the most specific first, with the share of its cells that must be slow.
-# A rail and the whole hold so many parts that a few bad ones must not be taken for them.
-_CONVICTING_SHARE = {"nic": 0.75, "gpu": 0.75, "node": 0.75, "rail": 1.0, "all": 1.0}
+# The groups hold so many parts that a few bad ones must not be taken for them.
+_CONVICTING_SHARE = {"nic": 0.75, "gpu": 0.75, "node": 0.75, "rail": 1.0, "all": 1.0, "gpus": 1.0}
 _SPECIFICITY = list(_CONVICTING_SHARE)
 _BEST_QUANTILE = 0.9
 
@@ -30,6 +30,7 @@ class Part(NamedTuple):
         text = {
             "nic": f"NIC {self.name} of {self.host}",
             "gpu": f"GPU {self.name} of {self.host}",
+            "gpus": f"every GPU of {self.host or 'every host'}",
             "node": self.host,
             "rail": f"the switches of rail {self.name}",
         }[self.kind]
@@ -102,8 +103,8 @@ def _alibis(own: Sequence[Cell], slow: Sequence[Cell]) -> int:
     return sum(not cell.slow and cell.reading.gbps > typical * 1.05 for cell in own)
 
 
-def _generality(part: Part) -> tuple[bool, int]:
-    return bool(part.direction), _SPECIFICITY.index(part.kind)
+def _generality(part: Part) -> tuple[bool, int, bool]:
+    return bool(part.direction), _SPECIFICITY.index(part.kind), not part.host
 
 
 def _parts(path: Path) -> Iterator[Part]:
@@ -112,6 +113,8 @@ def _parts(path: Path) -> Iterator[Part]:
         yield Part("rail", name=path.rail)
     for end, direction in ((path.sender, "sending"), (path.receiver, "receiving")):
         parts = [Part("node", end.host), Part("nic", end.host, end.nic)]
-        parts += [] if end.gpu is None else [Part("gpu", end.host, str(end.gpu))]
+        if end.gpu is not None:
+            parts += [Part("gpu", end.host, str(end.gpu)), Part("gpus", end.host)]
+            yield Part("gpus")
         yield from parts
         yield from (part._replace(direction=direction) for part in parts)

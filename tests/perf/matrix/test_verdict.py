@@ -79,3 +79,20 @@ def test_far_paths_are_no_alibi_for_a_gpu_whose_near_path_is_slow():
             near = 220.0 if gpu == 2 else 440.0
             rates[Path(end, host)] = rates[Path(host, end)] = near if gpu == nic else 200.0
     assert suspects(rates) == ["GPU 2 of A"]
+
+
+def gpu_cluster(is_slow):
+    """Cells with GPU memory, and the slow ones again with host memory, where all is well."""
+    rates = {}
+    for path in cluster("ABCD", "01", lambda *_: False):
+        ends = [end._replace(gpu=int(end.nic)) for end in (path.sender, path.receiver)]
+        slow = any(map(is_slow, ends))
+        rates[Path(*ends, path.rail)] = 90.0 if slow else 370.0
+        rates |= {path: 370.0} if slow else {}
+    return rates
+
+
+def test_gpus_are_named_together_when_all_of_a_host_or_a_cluster_are_slow():
+    assert suspects(gpu_cluster(lambda end: (end.host, end.gpu) == ("B", 1))) == ["GPU 1 of B"]
+    assert suspects(gpu_cluster(lambda end: end.host == "B")) == ["every GPU of B"]
+    assert suspects(gpu_cluster(lambda _: True)) == ["every GPU of every host"]
