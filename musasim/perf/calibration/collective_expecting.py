@@ -16,14 +16,7 @@ _LATENCY_BOUND = 1 << 20
 _ONE_PROTOCOL = 256 << 20
 _STEP = 1.3
 _FIRST_REDUCING_SWITCH = 450e9  # NVLink 4
-_MODEST = Library(
-    call_time=200e-6,
-    step_time=10e-6,
-    gpu_link_efficiency=0.55,
-    network_efficiency=0.55,
-    ramp_size=32 << 20,
-    ramp_power=0.75,
-)
+_MODEST_SHARE = 0.5
 
 
 def quick_and_modest(operation: str, links: MtLink) -> tuple[Library, Library]:
@@ -35,7 +28,16 @@ def quick_and_modest(operation: str, links: MtLink) -> tuple[Library, Library]:
         network_efficiency=full_rate(operation),
         overlap=1.0,
     )
-    return quick, _MODEST
+    modest = Library(
+        call_time=200e-6,
+        step_time=10e-6,
+        gpu_link_efficiency=_MODEST_SHARE * full_rate(operation),
+        network_efficiency=_MODEST_SHARE * full_rate(operation),
+        overlap=1.0,
+        ramp_size=64 << 20,
+        ramp_power=0.75,
+    )
+    return quick, modest
 
 
 def allowing_for_steps(row: CollectiveRow, found: Expectation) -> Expectation:

@@ -29,8 +29,10 @@ _GPU_LINKS = {
     r"MI35\d": ("mesh", 77e9),
     r"xGMI|MI3\d\d": ("mesh", 64e9),
 }
-# Cards that have only PCIe, or a bridge that is no faster than Gen5 x16.
-_PCIE_CARDS = re.compile(r"PCIe|GeForce|RTX|Radeon|\b(?:L40?S?|L20|A10G?|A[34]0|T4)\b", re.I)
+# Cards that have only PCIe, or at most a bridge between a few of them.
+_PCIE_CARDS = re.compile(
+    r"PCIe|GeForce|RTX|Radeon|\b(?:L40?S?|L20|A10G?|A[34]0|T4|H[128]00.NVL)\b", re.I
+)
 _PCIE_LINKS = ("switch", 64e9)
 _UNKNOWN_LINKS = ("switch", 900e9)
 # Where the rows are of another GPU, nothing but the wire is known to hold its traffic back.

@@ -125,6 +125,8 @@ def test_a_card_on_pcie_gets_no_faster_link():
         (25e9, {"ranks": 8}, "short", "over PCIe"),
         (12e9, {"ranks": 16, "nodes": 2, "nic_gbps": 400}, "short", "--nics-per-node"),
         (12e9, {"ranks": 16, "nodes": 2, "nic_gbps": 400, "nics_per_node": 8}, "short", "TCP"),
+        (150e9, {"ranks": 16, "nodes": 2, "nic_gbps": 400, "nics_per_node": 8}, "short", "TCP"),
+        (300e9, {"ranks": 16, "nodes": 2, "nic_gbps": 400}, "plausible", ""),
     ],
 )
 def test_with_no_profile_the_links_judge(busbw, place, verdict, cause):
@@ -150,3 +152,8 @@ def test_a_profile_allows_for_steps_at_middling_sizes_only():
 
 def test_a_job_that_is_not_shown_is_asked_for():
     assert "--nodes" in MODEL.fittable([timed("all_reduce", 2**30, 0.01)])[1][0]
+
+
+@pytest.mark.parametrize("gpu", ["NVIDIA H100 NVL", "NVIDIA H200 NVL", "NVIDIA A100 80GB PCIe"])
+def test_bridged_cards_are_not_held_to_a_switch(gpu):
+    assert check(all_reduces(25e9, gpu=gpu, ranks=8), None) == []
