@@ -54,7 +54,7 @@ def main(argv: list[str]) -> int:
     _check_outputs(arguments)
     remarks = []
     if arguments.files or arguments.selected:
-        rows = chosen_rows(arguments)
+        rows, _ = chosen_rows(arguments)
         extends = arguments.extends or arguments.sim or base_for(rows)
     else:
         survey = _measure(arguments.extends or DEFAULT_BASE, sim, overrides)

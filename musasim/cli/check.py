@@ -16,13 +16,14 @@ from musasim.interface.errors import UsageError
 
 if TYPE_CHECKING:
     from musasim.perf.calibration.checking import Finding
+    from musasim.perf.measurements import Problem
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = common.command_parser(
         "check",
         "Put the expected figure, its range and a verdict beside each measurement, with the likely "
-        "cause of a shortfall. The exit status is 1 if there is one.",
+        "cause of a shortfall. The exit status is 1 if there is one, or if a run failed.",
     )
     add = parser.add_argument
     add("files", nargs="*", metavar="FILE", help="logs, JSON or CSV; `-` is standard input")
@@ -30,6 +31,7 @@ def _parser() -> argparse.ArgumentParser:
     common.add_set_option(parser)
     add("--tolerance", type=float, metavar="PERCENT", help="15 of a profile, 10 of a ceiling")
     add("--plot", metavar="FILE.svg", help="draw measured against expected; also .png and .pdf")
+    add("--strict", action="store_true", help="also exit 1 if any line is left out")
     add_fact_options(parser, selecting=True)
     return parser
 
@@ -52,7 +54,7 @@ def main(argv: list[str]) -> int:
         plotting.require_plotting(arguments.plot)
     overrides = common.parse_overrides(arguments.set)
     profile = launch.profile_for({"sim": arguments.sim, "overrides": overrides})
-    rows = chosen_rows(arguments)
+    rows, problems = chosen_rows(arguments)
     findings = check(rows, profile, arguments.tolerance and arguments.tolerance / 100)
     if not findings:
         raise UsageError(
@@ -62,29 +64,34 @@ def main(argv: list[str]) -> int:
         )
     verdicts = Counter(finding.verdict for finding in findings)
     simulated = any(row.simulated for row in rows)
+    healthy = not verdicts["short"] and not any(p.failed or arguments.strict for p in problems)
     if arguments.json:
-        records = (finding.record() for finding in findings)
-        unjudged = len(rows) - len(findings)
         common.print_json(
-            records, simulated=simulated, healthy=not verdicts["short"], unjudged=unjudged
+            (finding.record() for finding in findings),
+            simulated=simulated,
+            healthy=healthy,
+            unjudged=len(rows) - len(findings),
+            problems=[problem.record() for problem in problems],
         )
     else:
         if simulated:
             print(common.BACKEND_LABELS["simulated"])
         for _, group in groupby(findings, lambda f: (f.row.dataset, f.expectation.basis)):
-            _print_dataset(list(group))
-        _print_totals(verdicts, len(rows) - len(findings))
+            _print_dataset(list(group), placed=bool(arguments.files))
+        _print_totals(verdicts, len(rows) - len(findings), problems)
     if arguments.plot and (left_out := plotting.plot(findings, arguments.plot)):
         print(f"{arguments.plot} has no room for {left_out} more tests.", file=sys.stderr)
-    return 1 if verdicts["short"] else 0
+    return 0 if healthy else 1
 
 
-def _print_dataset(findings: Sequence[Finding]) -> None:
+def _print_dataset(findings: Sequence[Finding], *, placed: bool) -> None:
+    """If `placed`, a row starts with where it was read, which tells one host's from another's."""
     from musasim.perf.calibration.models import describe
 
     print(f"{findings[0].row.dataset}, against {findings[0].expectation.basis} (a model):\n")
     parts = list(dict.fromkeys(part for finding in findings for part in finding.expectation.split))
     notes: dict[str, int] = {}
+    is_one_file = len({finding.row.file for finding in findings}) == 1
     lines = []
     for finding in findings:
         row, expectation = finding.row, finding.expectation
@@ -94,6 +101,7 @@ def _print_dataset(findings: Sequence[Finding]) -> None:
         said += [*(f"or: {cause}" for cause in finding.causes[1:]), *expectation.remarks]
         lines.append(
             (
+                *([row.line if is_one_file else row.place] if placed else []),
                 describe(row),
                 measured,
                 expected + ("*" if finding.extrapolated else ""),
@@ -106,6 +114,7 @@ def _print_dataset(findings: Sequence[Finding]) -> None:
             )
         )
     titles = ["test", ">measured", ">expected", ">range", "unit", "verdict", "limited by"]
+    titles = [">line", *titles] if placed else titles
     common.print_table([*titles, *(f">{part}" for part in parts), "notes"], lines)
     print()
     if any(finding.extrapolated for finding in findings):
@@ -116,7 +125,7 @@ def _print_dataset(findings: Sequence[Finding]) -> None:
         print()
 
 
-def _print_totals(verdicts: Counter[str], unjudged: int) -> None:
+def _print_totals(verdicts: Counter[str], unjudged: int, problems: Sequence[Problem]) -> None:
     counts = [f"{verdicts['healthy']} healthy", f"{verdicts['short']} short"]
     if verdicts["plausible"]:
         counts.append(f"{verdicts['plausible']} plausible (lower, but healthy hardware gives it)")
@@ -124,4 +133,9 @@ def _print_totals(verdicts: Counter[str], unjudged: int) -> None:
         counts.append(f"{verdicts['better']} better than expected")
     if unjudged:
         counts.append(f"{unjudged} not judged (repeats of a result, percentiles, or no model)")
+    failures = [problem for problem in problems if problem.failed]
+    if left_out := len(problems) - len(failures):
+        counts.append(f"{left_out} left out as unreadable or impossible")
     print(", ".join(counts) + ".")
+    for failure in failures:
+        print(f"FAILED: {failure}")

@@ -18,6 +18,7 @@ from musasim.perf.measurements import (
     Facts,
     GpuRow,
     PerftestRow,
+    Problem,
     Reading,
     Row,
     independent,
@@ -72,20 +73,28 @@ def read_measurements(paths: Sequence[str], arguments: argparse.Namespace) -> Re
     reading = read(paths, facts)
     problems = reading.problems
     for problem in problems[:_MOST_PROBLEMS_SHOWN]:
-        message = f"{problem.file}:{problem.line}: line left out: {problem.message}"
-        print(f"musasim: {message}", file=sys.stderr)
+        what = problem.message if problem.failed else f"line left out: {problem.message}"
+        print(f"musasim: {problem.file}:{problem.line}: {what}", file=sys.stderr)
     if len(problems) > _MOST_PROBLEMS_SHOWN:
         more = len(problems) - _MOST_PROBLEMS_SHOWN
         print(f"musasim: {more} more left out; `musasim parse --json` lists all", file=sys.stderr)
     return reading
 
 
-def chosen_rows(arguments: argparse.Namespace) -> list[Row]:
-    """One figure of each result in the files, or else in the published dataset."""
-    rows = read_measurements(arguments.files, arguments).rows if arguments.files else published()
-    if not rows:
+def chosen_rows(arguments: argparse.Namespace) -> tuple[list[Row], list[Problem]]:
+    """One figure of each result in the files or the published dataset, and what was left out."""
+    name = arguments.selected
+    if not arguments.files:
+        return independent(select(published(), name)), []
+    reading = read_measurements(arguments.files, arguments)
+    if not reading.rows:
         raise UsageError("no result could be used")
-    return independent(select(rows, arguments.selected))
+    rows = independent(select(reading.rows, name))
+    if name is None:
+        return rows, reading.problems
+    own_files = {row.file for row in rows}
+    problems = reading.problems
+    return rows, [p for p in problems if (p.row.dataset == name if p.row else p.file in own_files)]
 
 
 def refuse_to_overwrite(inputs: Sequence[str], output: str | None, option: str) -> None:
@@ -106,9 +115,7 @@ def main(argv: list[str]) -> int:
     if arguments.output:
         files.write_text(arguments.output, to_csv(records))
     if arguments.json:
-        problems = [
-            {"file": p.file, "line": p.line, "message": p.message} for p in reading.problems
-        ]
+        problems = [problem.record() for problem in reading.problems]
         print_json(records, simulated=reading.simulated, problems=problems)
     elif arguments.csv:
         sys.stdout.write(to_csv(records))

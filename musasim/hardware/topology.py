@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from functools import cached_property
 
 from musasim.hardware.fabric import Fabric
@@ -150,6 +151,12 @@ class Topology:
 
 def host_name(host: int) -> str:
     return f"node{host}"
+
+
+def unplaced(name: str) -> str:
+    """`wire (node0 NIC 3, out)` as `wire (NIC, out)`: a user's hosts are not the model's."""
+    kind, bracket, place = name.partition(" (")
+    return kind + bracket + re.sub(r"node\d+ | \d+(?: to \d+)?", "", place)
 
 
 def _capacities(profile: Profile) -> dict[int, float]:

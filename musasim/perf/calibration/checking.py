@@ -8,6 +8,7 @@ from functools import cached_property
 
 from musasim.hardware.loading import built_in_names, load_profile
 from musasim.hardware.profile import Profile
+from musasim.hardware.topology import unplaced
 from musasim.perf.calibration.contract import Expectation
 from musasim.perf.calibration.models import by_model
 from musasim.perf.measurements.rows import Measurement
@@ -77,5 +78,6 @@ def check(
             own = profile or (load_profile(found.basis) if found.basis in built_in else None)
             allowed = tolerance or (TOLERANCE if own else CEILING_TOLERANCE)
             outside = own is not None and not model.is_inside(own, rows[at])
-            findings[at] = Finding(rows[at], found, allowed, outside)
+            expected = found.expected._replace(limit=unplaced(found.expected.limit))
+            findings[at] = Finding(rows[at], found._replace(expected=expected), allowed, outside)
     return [findings[at] for at in sorted(findings)]

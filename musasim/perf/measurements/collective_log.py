@@ -35,6 +35,10 @@ _DECIMAL = re.compile(r"\d+[.,]\d+")
 _DISAGREEMENT = 0.03
 
 
+class _WrongElementsError(ValueError):
+    pass
+
+
 @dataclass
 class _Stream:
     run: CollectiveRun
@@ -91,8 +95,8 @@ class CollectiveLog:
             return self._take_result(line, _OUR_REMARK.sub("", text)) or self._note_command(text)
         return True
 
-    def refuse(self, line: int, message: str) -> None:
-        self._found.append(Problem(self._file, line, message))
+    def refuse(self, line: int, message: str, *, failed: bool = False) -> None:
+        self._found.append(Problem(self._file, line, message, failed=failed))
 
     def finish(self) -> None:
         for stream in self._all:
@@ -189,7 +193,7 @@ class CollectiveLog:
         try:
             stream.results.append(_result(stream, line, cells, self._algorithm))
         except ValueError as error:
-            self.refuse(line, str(error))
+            self.refuse(line, str(error), failed=isinstance(error, _WrongElementsError))
 
 
 def _interrupted_head(cells: list[str]) -> list[str] | None:
@@ -231,7 +235,7 @@ def _result(stream: _Stream, line: int, cells: list[str], algorithm: str | None)
     for wrong in (rest[3], *halves[3:4]):
         # The older `error` column, such as 2e-07, is a rounding error and not a count.
         if re.fullmatch(r"[1-9]\d*|[1-9]\.\d+e\+\d+", wrong):
-            raise ValueError(
+            raise _WrongElementsError(
                 f"the collective gave {wrong} wrong elements, so its time means nothing"
             )
     if result.bytes < 0 or not 0 <= result.busbw <= 2.05 * result.algbw + 0.02:

@@ -16,7 +16,8 @@ _COMMAND = re.compile(
 _SETTING = re.compile(
     r"\b(Dual-port|Device|Number of qps|Number of qp's running|Transport type|Connection type"
     r"|[TR]X depth|Post List|CQ Moderation|Mtu|Link type|Max inline data|Outstand reads"
-    r"|Inline data is used up to|Use \w+ memory)(?<!Recv Post List) ?:? ?([\w.-]+)",
+    r"|Inline data is used up to|Use \w+ memory|Test with events)"
+    r"(?<!Recv Post List) ?:? ?([\w.-]+)",
 )
 _PREAMBLE = re.compile(
     r"Waiting for client to connect|initializing (?:CUDA|MUSA)|Using ROCm Device with ID"

@@ -35,6 +35,12 @@ _OPTION_COUNTS = {
     "duration_s": "-D|--duration",
     "bytes": "-s|--size",
 }
+_OPTION_FLAGS = {
+    "bidirectional": "-[aeFRzN]*b[aeFRzN]*|--bidirectional",
+    "events": "-[abFRzN]*e[abFRzN]*|--events",
+    "align": "--align",
+    "mr_per_qp": "--mr_per_qp",
+}
 _GPU_OPTION = re.compile(r"-use_(?:cuda|musa|rocm|neuron|hl|mlu|opencl)")
 _LATENCY_METRICS = {"t_typical": "lat_typical", "t_avg": "lat_avg", "p99": "lat_p99"}
 _BANDWIDTH_UNITS = ("Gb/s", "MiB/s")
@@ -75,6 +81,8 @@ class Run:
             settings["device"] = value
         elif name == "connection type":
             settings["connection"] = value
+        elif name == "test with events":
+            settings["events"] = True
         elif name == "dual port":
             settings["dual_port"] = value == "ON"
         elif name == "transport type" and value in ("IW", "Unknown"):
@@ -94,12 +102,13 @@ class Run:
         for name, flags in _OPTION_COUNTS.items():
             if given := re.search(rf" (?:{flags})[ =]?(\d{{1,10}}[KM]?)\b", options):
                 self.settings[name] = numbers.count(given[1])
+        for name, flags in _OPTION_FLAGS.items():
+            if re.search(rf" (?:{flags})(?: |$)", options):
+                self.settings[name] = True
         if _GPU_OPTION.search(options):
             self.note_gpu()
         elif " -" in options and "$" not in options:
             self.settings["memory"] = "host"
-        if re.search(r" (?:-[aFRzN]*b[aFRzN]*|--bidirectional)(?: |$)", options):
-            self.settings["bidirectional"] = True
         self.all_sizes = bool(re.search(r" (?:-[bFRzN]*a[bFRzN]*|--all)(?: |$)", options))
         self.unit = "Gb/s" if "--report_g" in options else "MiB/s"
         if output := re.search(r"--output[ =](bandwidth|message_rate|latency)", options):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from musasim.perf.measurements.rows import UNITS, CollectiveRow, PerftestRow, Row
+from musasim.perf.measurements.rows import SMALL_MESSAGE, UNITS, CollectiveRow, PerftestRow, Row
 
 _GBPS = UNITS["Gb/s"][1]
 _MTUS = (256, 512, 1024, 2048, 4096)
@@ -35,6 +35,14 @@ def objection(row: Row) -> str | None:
     if row.ranks == 0:
         return "0 ranks is impossible"
     return _collective_objection(row) if isinstance(row, CollectiveRow) else None
+
+
+def moved_nothing(row: Row) -> bool:
+    """Small messages can print 0.00 at a healthy rate."""
+    if not isinstance(row, PerftestRow):
+        return False
+    is_large = (row.bytes or math.inf) > SMALL_MESSAGE
+    return row.iterations == 0 or (row.value == 0 and row.quantity != "time" and is_large)
 
 
 def _perftest_objection(row: PerftestRow) -> str | None:

@@ -15,9 +15,10 @@ from musasim.perf.measurements import lines, tables
 from musasim.perf.measurements.bench_log import BenchLog
 from musasim.perf.measurements.collective_log import CollectiveLog
 from musasim.perf.measurements.documents import find_documents, read_document
+from musasim.perf.measurements.failures import Failures
 from musasim.perf.measurements.perftest_log import PerftestLog
 from musasim.perf.measurements.perftest_run import UNNAMED_GPU
-from musasim.perf.measurements.plausible import objection
+from musasim.perf.measurements.plausible import moved_nothing, objection
 from musasim.perf.measurements.rows import (
     CollectiveRow,
     Facts,
@@ -92,7 +93,7 @@ def _read_log(text: str, raw_lines: list[str], name: str, facts: Facts) -> list[
             )
     found: list[Row | Problem] = []
     perftest, collectives = PerftestLog(name, found), CollectiveLog(name, found, facts)
-    bench = BenchLog(name, found)
+    bench, failures = BenchLog(name, found), Failures(name)
     simulated = False
     for number, raw in enumerate(raw_lines, 1):
         if not raw:
@@ -104,12 +105,13 @@ def _read_log(text: str, raw_lines: list[str], name: str, facts: Facts) -> list[
                     found.append(Problem(name, number, f"{message}; put back the line breaks"))
             elif line := lines.cleaned(part):
                 simulated = simulated or _SIMULATED.search(line) is not None
+                failures.take(number, line)
                 if not (bench.take(number, line) or collectives.take(number, line)):
                     perftest.take(number, line)
         _require_few(found, name)
     perftest.finish()
     collectives.finish()
-    found = sorted(found + from_json, key=lambda entry: entry.line)
+    found = sorted(found + from_json + failures.problems, key=lambda entry: entry.line)
     return [_completed_from_log(entry, facts, simulated) for entry in found]
 
 
@@ -137,7 +139,9 @@ def _checked(found: list[Row | Problem], facts: Facts, dataset: str) -> list[Row
         ]
         for entry in result:
             if not isinstance(entry, Problem) and (reason := objection(entry)):
-                entries.append(Problem(entry.file, entry.line, reason, entry))
+                failed = moved_nothing(entry)
+                reason += ": the run moved nothing" if failed else ""
+                entries.append(Problem(entry.file, entry.line, reason, entry, failed))
                 break
         else:
             entries += result

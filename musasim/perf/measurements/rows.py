@@ -122,6 +122,9 @@ class PerftestRow(Measurement):
     connection: str | None = None
     immediate: bool | None = None
     dual_port: bool | None = None
+    events: bool | None = None
+    align: bool | None = None
+    mr_per_qp: bool | None = None
     iterations: int | None = None
     """As printed: over all queue pairs, and in a timed run those of the measured window."""
     duration_s: float | None = None
@@ -232,9 +235,14 @@ class Problem:
     line: int
     message: str
     row: Row | None = None
+    failed: bool = False
+    """The benchmark itself went wrong, and not the file."""
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}: {self.message}"
+
+    def record(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in ("file", "line", "message", "failed")}
 
 
 @dataclass

@@ -28,6 +28,9 @@ class Gpu:
         self._observer = observer
         self.device = find_gpu(rank, memory)
 
+    def is_far_from(self, nic: Nic) -> bool:
+        return Route.between(nic.properties.pci, self.device.properties.pci) is Route.SOCKETS
+
     def open(self, stack: ExitStack) -> None:
         api, device, say = self._memory.api, self.device, self._observer.notice
         if isinstance(self._memory.which, str):

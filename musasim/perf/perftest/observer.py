@@ -23,6 +23,8 @@ class Setup:
     inline: int
     reads: int
     gpu: int | None
+    far_gpu: bool = False
+    """The GPU and the NIC are on different sockets."""
 
 
 class Observer:

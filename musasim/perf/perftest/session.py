@@ -102,6 +102,7 @@ class Session:
                 inline=adapter.inline,
                 reads=adapter.reads,
                 gpu=gpu.device.ordinal if gpu else None,
+                far_gpu=gpu is not None and gpu.is_far_from(adapter.nic),
             )
         )
         peers = self._connect(control, endpoint, greeting.mtu)

@@ -112,3 +112,22 @@ def test_verdicts_against_a_profile(tool, value, verdict):
 def test_a_profiles_own_slow_links_are_not_expected():
     rows = [row(value=184, qps=16)]
     assert check(rows, load_profile("s5000", {"fabric.slow_links": 16}))[0].verdict == "short"
+
+
+@pytest.mark.parametrize("other", [{"device": "mlx5_1"}, {"notes": "node7"}, {"iterations": 99}])
+def test_another_runs_figure_is_no_repeat(other):
+    typical = row("ib_send_lat", 1.7, bytes=2)
+    mean = replace(typical, metric="lat_avg", value=45)
+    assert len(check([typical, mean], None)) == 1
+    assert check([typical, replace(mean, **other)], None)[1].verdict == "short"
+
+
+@pytest.mark.parametrize(("mtu", "gbps"), [(256, 75.6), (512, 86), (1024, 92.4)])
+def test_every_small_mtu_is_remarked_on(mtu, gbps):
+    [finding] = check([row(value=gbps, mtu=mtu, link_gbps=100, transport="roce")], None)
+    assert any("small MTU" in remark for remark in finding.expectation.remarks)
+
+
+def test_a_limit_names_none_of_the_models_hosts():
+    [finding] = check([row(value=390, link_gbps=400)], None)
+    assert finding.expectation.expected.limit == "wire (NIC, out)"

@@ -45,6 +45,11 @@ ROWS = [
     row("ib_send_lat", bytes=1 << 20),
     row("ib_read_lat", memory="GPU", dataset="cross-socket"),
     row("ib_atomic_lat", bytes=None),
+    row("ib_send_lat", bytes=2, events=True),
+    row("ib_read_lat", bytes=2, events=True),
+    row("ib_send_bw", bytes=64, events=True),
+    row(bytes=7408, qps=4, memory="GPU", align=True),
+    row(bytes=7408, qps=4, memory="GPU", mr_per_qp=True),
 ]
 
 

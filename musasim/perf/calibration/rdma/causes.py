@@ -96,7 +96,7 @@ class Case:
     @property
     def is_misaligned(self) -> bool:
         size = self.run.message.size
-        return size > 4096 and size % self.profile.gpu.line != 0
+        return size > 4096 and size % self.profile.gpu.line != 0 and not self.run.settings.align
 
     @property
     def link_gbps(self) -> float:
@@ -154,7 +154,7 @@ def remarks(case: Case, split: Mapping[str, float]) -> list[str]:
     row, found = case.row, []
     if row.quantity == "time":
         return []
-    if case.expected.limit.startswith("wire") and split["wire"] > 0.8:
+    if case.expected.limit.startswith("wire") and split["wire"] + split["headers"] > 0.85:
         link = case.link_gbps
         gap, headers = link * (1 - split["wire"]), link * split["headers"]
         if headers > gap / 2 and row is case.evidence.top(row):

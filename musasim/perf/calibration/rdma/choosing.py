@@ -18,17 +18,25 @@ _SIZES_OF_A_WHOLE_SWEEP = 20
 _SAMPLE_OF_A_SWEEP = (2, 512, 4096, 16 << 10, 128 << 10, 2 << 20, 8 << 20)
 
 
-def telling(rows: Sequence[PerftestRow]) -> list[PerftestRow]:
-    """Of each result the figure that says most. The model has no tails, so never a percentile."""
+def telling(rows: Sequence[PerftestRow], *, of_each_run: bool = False) -> list[PerftestRow]:
+    """Of each result the figure that says most. The model has no tails, so never a percentile.
+
+    A fit takes runs of one test as one result; a verdict is owed to each.
+    """
     rows = [row for row in rows if row.metric != "lat_p99" and not row.echo]
-    present = {(_sweep(row), row.bytes, row.metric) for row in rows}
+
+    def result(row: PerftestRow) -> Hashable:
+        run = replace(row, metric="", value=0, unit="", line=0, peak_gbps=None)
+        return run if of_each_run else (_sweep(row), row.bytes)
+
+    present = {(result(row), row.metric) for row in rows}
 
     def better(row: PerftestRow) -> str | None:
         if (row.bytes or SMALL_MESSAGE + 1) <= SMALL_MESSAGE:
             return {"lat_avg": "lat_typical", "bw_avg": "msg_rate"}.get(row.metric)
         return {"lat_avg": "lat_typical", "msg_rate": "bw_avg"}.get(row.metric)
 
-    return [row for row in rows if (_sweep(row), row.bytes, better(row)) not in present]
+    return [row for row in rows if (result(row), better(row)) not in present]
 
 
 def of_one_machine(rows: Sequence[PerftestRow]) -> tuple[list[PerftestRow], list[str]]:

@@ -22,6 +22,7 @@ CEILING = "the link's ceiling"
 _QUICK_HOST = {"host.post_time": "0.1 us", "fabric.link_latency": "0.3 us"}
 _MODEST_HOST = {
     "host.post_time": "0.6 us",
+    "host.interrupt_latency": "10 us",
     "fabric.link_latency": "4 us",
     "nic.qp_message_time": "0.4 us",
     "nic.knee": 3,
@@ -39,7 +40,7 @@ _NO_FIXED_COSTS = {
             *("host.post_time", "host.send_gap", "host.read_gap", "gpu.send_gap", "gpu.read_gap"),
             *("nic.qp_message_time", "nic.qp_read_time", "nic.qp_receive_time", "nic.atomic_time"),
             *("nic.latency", "nic.doorbell_latency", "nic.completion_latency", "nic.staging_time"),
-            *("fabric.link_latency", "fabric.switch_latency"),
+            *("fabric.link_latency", "fabric.switch_latency", "host.interrupt_latency"),
         ),
         0.0,
     ),
@@ -56,7 +57,8 @@ _WHAT_IF = Provenance("assumed", "")
 def expectations(profile: Profile | None, rows: Sequence[PerftestRow]) -> list[Expectation | None]:
     """Every GPU is expected to do as well as one beside its NIC."""
     found: dict[PerftestRow, Expectation | None] = {}
-    for dataset in choosing.grouped(choosing.telling(rows), lambda row: row.dataset).values():
+    judged = choosing.telling(rows, of_each_run=True)
+    for dataset in choosing.grouped(judged, lambda row: row.dataset).values():
         if profile is None:
             found |= zip(dataset, _of_the_link(dataset), strict=True)
         else:

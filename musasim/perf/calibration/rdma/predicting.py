@@ -70,7 +70,8 @@ class Run:
         cost = self.cost(topology)
         if self.settings.latency:
             limit = cost.limit if cost.pace > cost.doorbell + cost.outbound else "fixed latencies"
-            return Timing(ping_pong_time(topology, self.message, cost), limit)
+            waking = topology.profile.host.interrupt_latency if self.settings.events else 0.0
+            return Timing(ping_pong_time(topology, self.message, cost) + waking, limit)
         messages = self._window.lanes * self._window.iterations
         stream = stream_time(topology, self.message, cost, self._window)
         if self.settings.bidirectional:

@@ -94,6 +94,8 @@ def options_of(row: PerftestRow, gpu: int = 0) -> tuple[str, ...]:
     argv = [word for option in stated for word in option.split()]
     if row.bidirectional and tool.endswith("_bw"):
         argv.append("-b")
+    flags = {"--events": row.events, "--align": row.align, "--mr_per_qp": row.mr_per_qp}
+    argv += [flag for flag, is_given in flags.items() if is_given]
     # Only a write with immediate data can be timed on GPU memory.
     needs_immediate = tool == "ib_write_lat" and on_gpu(row)
     if "write" in tool and (row.immediate or "write_with_imm" in notes or needs_immediate):
@@ -109,9 +111,8 @@ def runnable(row: PerftestRow) -> PerftestRow | None:
         return None
     if _parsed(row.tool, options_of(row)):
         return row
-    plain = replace(
-        row, connection=None, cq_moderation=None, iterations=None, inline_size=None, notes=None
-    )
+    details = ("connection", "cq_moderation", "iterations", "inline_size", "events", "notes")
+    plain = replace(row, **dict.fromkeys(details))  # type: ignore[arg-type]
     return plain if _parsed(row.tool, options_of(plain)) else None
 
 

@@ -1,0 +1,61 @@
+"""Runs that a log shows to have failed, by the words that the benchmarks print."""
+
+from __future__ import annotations
+
+import re
+
+from musasim.perf.measurements.lines import Streams
+from musasim.perf.measurements.perftest_run import TITLE
+from musasim.perf.measurements.rows import Problem
+
+_FAILURE = re.compile(
+    r"Completion with error at|Failed status[ -]|Failed to complete run_iter|Did not detect devices"
+    r"|IB device \S{1,64} not found|Port number \d+ state is|Unable to find the Infiniband"
+    r"|Couldn't (?:allocate MR|create IB resources|init GPU context|listen to port)"
+    r"|Failed to (?:exchange data between|modify QP|create RDMA CM connection)"
+    r"|Unable to (?:Connect the HCA|create QP|perform rdma_)|(?P<refused>Couldn't connect to)"
+    r"|Test (?:[NRM]CCL|CUDA|HIP|MUSA) failure|Test timeout \(|Out of bounds values ?: ?\d+ FAILED"
+)
+_NEXT_RUN = re.compile(r"nThread \d+ nGpus \d+")
+
+
+class Failures:
+    """Takes a log line by line. A failed run prints many such lines, and counts once."""
+
+    def __init__(self, file: str) -> None:
+        self._file = file
+        self._problems: dict[int, Problem] = {}
+        # Each host's latest run, with the line at which it failed and whether it never connected.
+        self._runs: Streams[tuple[int, bool] | None] = Streams(None)
+        self._collective_failed = False
+
+    def take(self, line: int, text: str) -> None:
+        if failure := _FAILURE.search(text):
+            self._note(line, text, failure)
+        elif "Test" in text and (title := TITLE.search(text)):
+            prefix = _host_prefix(line, text[: title.start()])
+            at, refused = self._runs.own(prefix) or (0, False)
+            if refused:  # Scripts start the client again until its server listens.
+                self._problems.pop(at, None)
+            self._runs.start(prefix, None)
+        elif _NEXT_RUN.search(text):
+            self._collective_failed = False
+
+    @property
+    def problems(self) -> list[Problem]:
+        return list(self._problems.values())
+
+    def _note(self, line: int, text: str, failure: re.Match[str]) -> None:
+        prefix = _host_prefix(line, text[: failure.start()])
+        if failure[0].startswith(("Test", "Out")):
+            is_new, self._collective_failed = not self._collective_failed, True
+        elif is_new := self._runs.own(prefix) is None:
+            self._runs.start(prefix, (line, bool(failure["refused"])))
+        if is_new:
+            message = f"the run failed: {text[:120]!r}"
+            self._problems[line] = Problem(self._file, line, message, failed=True)
+
+
+def _host_prefix(line: int, prefix: str) -> str:
+    """Without the line's number, which `cat -n` and `grep -n` put first."""
+    return re.sub(rf"^{line}\b[:-]?", "", prefix)
