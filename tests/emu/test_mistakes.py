@@ -97,3 +97,16 @@ def test_the_faults_of_a_real_backend_are_exposed(emulation, fault, evidence):
 def test_the_mended_backend_passes(emulation):
     done = emulation.check(emulation.build("backend.mu", "-lmusart"))
     assert (done.stdout, done.stderr) == ("passed\n", "")
+
+
+def test_a_fault_keeps_its_line_beside_much_host_code(emulation, tmp_path):
+    host_code = "".join(f'if (n == {n}) printf("%d", v[{n}][{n}]);\n' for n in range(2, 200))
+    (tmp_path / "long.mu").write_text(
+        "__global__ void add(float *p) { atomicAdd(p + 1, 1.f); }\n"
+        "__global__ void again(float *p) { atomicAdd(p, 2.f); }\n"
+        f"int host(int n, char **v) {{ {host_code} return 0; }}\n"
+        "int main(int n, char **v) { float *p; musaMalloc(&p, 4); add<<<1, 1>>>(p);\n"
+        "musaDeviceSynchronize(); return host(n, v); }\n"
+    )
+    emulation.check("mcc", "long.mu", "-o", "long", "-lmusart", cwd=tmp_path)
+    assert "kernel add at long.mu:1," in emulation.run("./long", cwd=tmp_path).stderr

@@ -134,6 +134,8 @@ def _with_margins(assembly: str) -> str:
 def _link(toolkit: Toolkit, source: Path, compiled: Path, library: Path) -> None:
     wraps = ",".join(f"--wrap={name}" for name in _WRAPPED)
     flags = ["-shared", "-nostdlib", f"-Wl,--gc-sections,-z,defs,--as-needed,{wraps}"]
+    # The line tables of dropped functions start at address 0, and must not cover a kernel's.
+    flags += ["-Wl,--section-start=.text=0x1000000"]
     flags += ["-Xlinker", f"--version-script={toolkit.support / 'exports.map'}"]
     command: list[str | Path] = [toolkit.compiler, *flags, "-o", library]
     command += [compiled, toolkit.support / "support.o"]
