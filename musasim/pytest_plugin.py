@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -78,7 +78,7 @@ def musasim_options(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPa
             raise pytest.UsageError("the musasim marker takes keywords alone, as in sim='s5000'")
         if "ranks" in marker.kwargs:
             raise pytest.UsageError("give `ranks` to run_ranks, not to the musasim marker")
-        marked |= marker.kwargs
+        marked = _merged(marked, marker.kwargs)
     where = request.config.getoption("--musasim")
     if where == HARDWARE:
         if any(marked.get(name) for name in _NEED_A_MODEL):
@@ -92,6 +92,16 @@ def musasim_options(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPa
     options.update(marked)  # type: ignore[typeddict-item]
     request.node.stash[_OPTIONS] = options
     return options
+
+
+def _merged(outer: Mapping[str, Any], inner: Mapping[str, Any]) -> dict[str, Any]:
+    """Overrides and faults add up. Anything malformed is left for `run` to refuse."""
+    merged = {**outer, **inner}
+    if all(isinstance(each.get("overrides"), Mapping) for each in (outer, inner)):
+        merged["overrides"] = {**outer["overrides"], **inner["overrides"]}
+    if all(isinstance(each.get("faults"), list | tuple) for each in (outer, inner)):
+        merged["faults"] = [*outer["faults"], *inner["faults"]]
+    return merged
 
 
 @pytest.fixture
@@ -115,7 +125,7 @@ def run_ranks(musasim_options: Options) -> Callable[..., list[Any]]:
         if not musasim_options and any(options.get(name) for name in _NEED_A_MODEL):
             pytest.skip("its options need the simulator")
         with _leaks("error"):
-            return run(program, ranks, **(musasim_options | options))  # type: ignore[arg-type]
+            return run(program, ranks, **_merged(musasim_options, options))
 
     return run_ranks
 

@@ -61,3 +61,18 @@ def test_one_option_moves_the_tests_to_the_real_backend(project):
     only = "scale or test_it or dead_link"
     output = run_pytest(project, "--musasim", "hardware", "-k", only, prefix=emulate)
     assert "3 passed, 1 skipped" in output
+
+
+def test_overrides_and_faults_add_up(project):
+    (project / "test_it.py").write_text(
+        "import musasim, pytest\n"
+        "pytestmark = pytest.mark.musasim(overrides={'gpu.memory': '1 GiB'})\n"
+        "@pytest.mark.musasim(overrides={'host.gpus': 2})\n"
+        "def test_overrides(rank):\n"
+        "    assert len(rank.devices) == 2 and rank.device().free_memory() <= 1 << 30\n"
+        "@pytest.mark.musasim(faults=[musasim.Fault('out_of_memory')])\n"
+        "def test_faults(run_ranks):\n"
+        "    free = lambda rank: rank.device().free_memory()\n"
+        "    assert run_ranks(free, faults=[musasim.Fault('no_dmabuf')]) == [0, 0]\n"
+    )
+    assert "2 passed" in run_pytest(project, "test_it.py")

@@ -24,6 +24,7 @@ from musasim.interface.kernel import Cost
 from musasim.interface.memory import Buffer, Bytes, DeviceBuffer, HostBuffer
 from musasim.interface.stream import CopyEnd, Launch
 from musasim.sim.memory import locate
+from musasim.sim.overruns import watched
 
 if TYPE_CHECKING:
     from musasim.sim.device import SimDevice
@@ -121,7 +122,7 @@ def kernel_step(device: SimDevice, launch: Launch) -> Step:
         try:
             # A GPU overflows and divides by zero in silence.
             with np.errstate(all="ignore"):
-                returned = kernel.twin(*values)
+                returned = kernel.twin(*(watched(values) if device.world.checks else values))
         except (IndexError, TypeError, ValueError) as error:
             raise _explained(error, kernel.name, line) from error
         is_result = isinstance(returned, np.ndarray) and returned.size

@@ -67,6 +67,13 @@ def kernel_past_the_end(rank, wrong):
     gpu.synchronize()
 
 
+def count_that_numpy_would_cut_short(rank, wrong):
+    gpu = rank.device()
+    kernel = Kernel("clear", [Out(F32), Scalar(np.int32)], "", lambda x, n: x[:n].fill(0))
+    gpu.stream.launch(kernel, gpu.alloc(64), 16 + wrong, **ONE)  # guilty
+    gpu.synchronize()
+
+
 def kernel_writes_its_input(rank, wrong):
     gpu = rank.device()
     kernel = Kernel("clear", [In(F32) if wrong else InOut(F32)], "", lambda x: x.fill(0))
@@ -231,6 +238,7 @@ MISTAKES = {
     memory_of_another_gpu: "wrong device",
     slice_past_the_end: "out of bounds",
     kernel_past_the_end: "out of bounds",
+    count_that_numpy_would_cut_short: "out of bounds",
     kernel_writes_its_input: "undeclared write",
     twin_that_returns_its_result: "kernel failed",
     twin_that_numpy_refuses: "kernel failed",
@@ -358,3 +366,17 @@ def test_freed_memory_is_no_leak():
         with rank.device().alloc(100), rank.device().alloc_pinned(100):
             pass
     assert not caught
+
+
+def test_a_buffer_shorter_than_a_count_is_an_ordinary_array():
+    def twin(total, values, n):
+        total += values[:n].sum()
+        total[:4] *= 2
+        assert np.isscalar(total.max()) and type(total + 1) is np.ndarray
+
+    kernel = Kernel("add", [InOut(F32), In(F32), Scalar(np.int32)], "", twin)
+    with musasim.open(sim="s5000") as rank:
+        gpu = rank.device()
+        total = gpu.upload(np.ones(1, F32))
+        gpu.stream.launch(kernel, total, ones(gpu), 16, **ONE)
+        assert total.read(F32) == [34]
