@@ -102,6 +102,9 @@ def profile_for(options: Options) -> Profile | None:
         return None
     from musasim.hardware.loading import load_profile
 
+    places = [each for each in (sim, options.get("trace")) if isinstance(each, str | os.PathLike)]
+    if len(places) == 2 and all(map(os.path.isfile, places)) and os.path.samefile(*places):  # noqa: PTH121
+        raise UsageError(f"the trace would overwrite the profile, {sim}; name another file")
     return load_profile(sim, options.get("overrides"))
 
 

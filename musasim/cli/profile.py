@@ -14,6 +14,7 @@ from musasim.cli.common import (
     print_json,
     print_table,
 )
+from musasim.hardware.library import key_in_force
 from musasim.hardware.loading import built_in_names, load_profile
 from musasim.hardware.profile import Profile
 from musasim.hardware.schema import field_for
@@ -43,16 +44,18 @@ def main(argv: list[str]) -> int:
 
 
 def _show(profile: Profile, *, as_json: bool) -> None:
+    values = dict(profile.parameters())
+    used = {key: key_in_force(profile, key) for key in values}
     rows = [
         {
             "key": key,
-            "value": value,
-            "text": field_for(key).format(value),
-            "kind": profile.origin(key).kind,
-            "source": profile.origin(key).source,
+            "value": values[source],
+            "text": field_for(key).format(values[source]),
+            "kind": profile.origin(source).kind,
+            "source": profile.origin(source).source,
             "meaning": field_for(key).meaning,
         }
-        for key, value in profile.parameters()
+        for key, source in used.items()
     ]
     if as_json:
         print_json(

@@ -44,6 +44,13 @@ def library_for(profile: Profile, operation: str) -> Library | None:
     return Library(**values) if names else None
 
 
+def key_in_force(profile: Profile, key: str) -> str:
+    """The key itself, or that of `library.all` if it stands in for an operation's."""
+    shared = f"library.{EVERY_OPERATION}.{key.rpartition('.')[2]}"
+    inherits = key.startswith("library.") and key not in profile.provenance
+    return shared if inherits and shared in profile.provenance else key
+
+
 def library_times(
     library: Library, nbytes: float, steps: Sequence[StepTraffic]
 ) -> list[tuple[str, float, str]]:

@@ -169,3 +169,18 @@ def test_the_command_lists_and_shows(capsys):
     assert (rows["nic.link_rate"]["text"], rows["nic.link_rate"]["source"]) == ("100 Gb/s", "--set")
     assert main(["profile", "s5001"]) == 1
     assert "Did you mean 's5000'" in capsys.readouterr().err
+
+
+def test_the_command_shows_the_library_values_that_runs_use(capsys):
+    assert main(["profile", "s5000", "--json"]) == 0
+    rows = {row["key"]: row["value"] for row in json.loads(capsys.readouterr().out)["rows"]}
+    assert rows["library.alltoall.call_time"] == rows["library.all.call_time"] > 0
+
+
+@pytest.mark.parametrize("command", [["ib_write_bw"], ["collective", "all_reduce"], ["matrix"]])
+def test_a_trace_does_not_replace_the_profile(command, tmp_path, capsys):
+    path, text = tmp_path / "mine.toml", 'format = 1\nextends = "s5000"\n'
+    path.write_text(text)
+    assert main([*command, "--sim", str(path), "--trace", str(path)]) == 1
+    assert "would overwrite the profile" in capsys.readouterr().err
+    assert path.read_text() == text
