@@ -25,7 +25,8 @@ def main(argv: list[str]) -> int:
 
     profile = launch.profile_for(launch_options(arguments))
     plan = _plan(arguments, simulated=profile is not None)
-    output = Json(plan) if arguments.json else Table(plan)
+    remarks = benchmark.remarks_on(profile, plan, arguments.nodes or 1) if profile else []
+    output = Json(plan, remarks) if arguments.json else Table(plan)
     vendor = arguments.implementation and arguments.implementation == "vendor"
     nodes, per_node = arguments.nodes, arguments.gpus_per_node
     if per_node is None and arguments.ngpus != 1:
@@ -40,7 +41,7 @@ def main(argv: list[str]) -> int:
             raise UsageError("the vendor's library picks its own algorithm; drop --algorithm")
         return int(not benchmark.on_hardware(plan, nodes, per_node, output, vendor=bool(vendor)))
     cluster = profile, nodes or 1, per_node or profile.host.gpus
-    if remark := benchmark.idle_settings(profile, nodes or 1):
+    for remark in remarks:
         print(f"note: {remark}", file=sys.stderr)
     if not arguments.rank_by_rank:
         benchmark.in_bulk(plan, *cluster, output, vendor=vendor, trace=arguments.trace)

@@ -68,8 +68,8 @@ class Table:
 
 
 class Json:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, remarks: list[str]) -> None:
+        self._plan, self._remarks = plan, remarks
         self._rows: list[dict[str, object]] = []
 
     def begin(self, site: Site) -> None:
@@ -107,6 +107,7 @@ class Json:
             gpus_per_node=-(-site.ranks // site.nodes),
             dtype="uint8" if plan.operation in MOE else plan.dtype,
             notes=_routing(plan) if plan.operation in MOE else site.description,
+            remarks=self._remarks,
         )
         sys.stdout.flush()
 

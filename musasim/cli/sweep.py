@@ -145,6 +145,8 @@ def _print_results(results: Results, folder: Path) -> None:
         print(f"\n{sentence}")
     if results.extrapolation_warning:
         print(results.extrapolation_warning)
+    for remark in results.remarks:
+        print(remark)
     print(f"Wrote report.html, results.csv and results.json in {folder}")
     if find_spec("matplotlib") is None:
         _tell(PLOT_ADVICE)

@@ -82,3 +82,15 @@ class Fault(Struct, frozen=True):
         for field in structs.fields(self)[1:]:
             if field.name not in takes and getattr(self, field.name) != field.default:
                 raise UsageError(f"{self.kind} has no `{field.name}`; it takes {', '.join(takes)}")
+
+
+def struck(fault: Fault, what: str, count: int) -> range:
+    """Which of the `count` hosts, GPUs, NICs or ranks a fault strikes."""
+    index: int = getattr(fault, what)
+    if index == EVERY:
+        return range(count)
+    if index not in range(count):
+        raise UsageError(
+            f"a {fault.kind} fault names {what} {index}; this run has 0 to {count - 1}"
+        )
+    return range(index, index + 1)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from musasim.hardware.faults import EVERY, ON_A_GPU, Fault, FaultKind
+from musasim.hardware.faults import ON_A_GPU, Fault, FaultKind, struck
 from musasim.hardware.links import Kind
 from musasim.interface.errors import UsageError
 
@@ -52,9 +52,9 @@ class Faults:
     def _targets(self, fault: Fault) -> list[int]:
         topology = self._world.topology
         if fault.kind == "rank_dead":
-            return list(_chosen(fault, "rank", len(self._world.ranks)))
-        slots = _chosen(fault, "gpu" if fault.kind in ON_A_GPU else "nic", topology.per_host)
-        hosts = _chosen(fault, "host", topology.hosts)
+            return list(struck(fault, "rank", len(self._world.ranks)))
+        slots = struck(fault, "gpu" if fault.kind in ON_A_GPU else "nic", topology.per_host)
+        hosts = struck(fault, "host", topology.hosts)
         return [host * topology.per_host + slot for host in hosts for slot in slots]
 
     def _schedule(self, time: float, fault: Fault, targets: list[int], begins: bool) -> None:
@@ -95,17 +95,6 @@ class Faults:
         in_flight = max(1.0, 2 * one_way * profile.nic.link_rate / profile.nic.mtu)
         loss = self.loss(nic)
         return math.prod(fault.factor for fault in degraded) / (1 + loss * in_flight / (1 - loss))
-
-
-def _chosen(fault: Fault, what: str, count: int) -> Sequence[int]:
-    index: int = getattr(fault, what)
-    if index == EVERY:
-        return range(count)
-    if index not in range(count):
-        raise UsageError(
-            f"a {fault.kind} fault names {what} {index}; this run has 0 to {count - 1}"
-        )
-    return [index]
 
 
 def _spells(fault: Fault) -> list[tuple[float, float]]:

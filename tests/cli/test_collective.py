@@ -88,6 +88,8 @@ def test_faults_in_a_profile(capsys, tmp_path):
         ("--nodes 4 --set fabric.oversubscription=4", "lower fabric.nodes_per_leaf"),
         ("--nodes 4 --set fabric.oversubscription=4 --set fabric.kind=switch", "leaf-spine"),
         ("--set fabric.slow_links=1", "raise --nodes"),
+        ("--nodes 4 --set fabric.core_oversubscription=4", "three-tier"),
+        ("-b 100G", "would not fit"),
         ("--nodes 4 --set fabric.oversubscription=4 --set fabric.nodes_per_leaf=2", ""),
     ],
 )

@@ -28,7 +28,8 @@ from musasim.perf.collectives.building import (
     sums,
     transfers,
 )
-from musasim.perf.collectives.levels import Split, levels_for, splits
+from musasim.perf.collectives.levels import levels_for, splits
+from musasim.perf.collectives.split import Split
 from musasim.perf.collectives.task import ALGORITHMS, MOE, Task, require_algorithm
 
 _MOST_RANKS_WORTH_TRYING = 64
@@ -79,7 +80,7 @@ def _all_reduce(builder: Builder, task: Task, algorithm: str) -> None:
 def _reduce_scatter(builder: Builder, task: Task, algorithm: str) -> None:
     levels = _splits(task, algorithm, task.piece)
     source = SOURCE
-    if len(levels) > 1:
+    if _is_shuffled(levels):
         source = builder.reserve(task.nbytes)
         owners = np.argsort(_own_offset(levels)[:, 0])
         builder.add("reorder", lambda: Step(None, Reorder(source, SOURCE, task.piece, owners)))
@@ -88,13 +89,13 @@ def _reduce_scatter(builder: Builder, task: Task, algorithm: str) -> None:
 
 def _all_gather(builder: Builder, task: Task, algorithm: str) -> None:
     levels = _splits(task, algorithm, task.piece)
-    whole = builder.reserve(task.nbytes) if len(levels) > 1 else RESULT
+    whole = builder.reserve(task.nbytes) if _is_shuffled(levels) else RESULT
     own = _own_offset(levels)[:, 0]
     rank = np.arange(task.ranks)
     builder.add("copy", lambda: Step(None, copies(rank, whole + own, SOURCE, task.piece)))
     for split in reversed(levels):
         split.all_gather(builder, _everywhere(task, whole))
-    if len(levels) > 1:
+    if _is_shuffled(levels):
         order = own // task.piece
         builder.add("reorder", lambda: Step(None, Reorder(RESULT, whole, task.piece, order)))
 
@@ -245,6 +246,11 @@ def _splits(task: Task, algorithm: str, unit: int) -> list[Split]:
 
 def _own_offset(levels: list[Split]) -> Integers:
     return levels[-1].chunk(levels[-1].own)[0]
+
+
+def _is_shuffled(levels: list[Split]) -> bool:
+    """Whether the chunks lie in another order than their ranks."""
+    return len(levels) > 1 or levels[0].spacing > 1
 
 
 def _everywhere(task: Task, place: int) -> Integers:

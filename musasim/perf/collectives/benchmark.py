@@ -36,7 +36,17 @@ class Observer(Protocol):
     def end(self) -> None: ...
 
 
-def idle_settings(profile: Profile, nodes: int) -> str | None:
+def remarks_on(profile: Profile, plan: Plan, nodes: int) -> list[str]:
+    """What would make a simulated figure mislead."""
+    remarks = [remark] if (remark := _idle_settings(profile, nodes)) else []
+    if profile.fabric.core_oversubscription > 1 and profile.fabric.kind != "three-tier":
+        remarks.append("fabric.core_oversubscription has no effect; set fabric.kind=three-tier")
+    if max(plan.sizes) > profile.gpu.memory:
+        remarks.append(f"a buffer of {max(plan.sizes)} bytes would not fit in the GPU's memory")
+    return remarks
+
+
+def _idle_settings(profile: Profile, nodes: int) -> str | None:
     """A remark, if the fabric is made worse in a way that a job of this size hardly meets."""
     fabric = profile.fabric
     if fabric.slow_links and nodes == 1:

@@ -10,17 +10,20 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from musasim.interface.device import Device
-from musasim.interface.errors import NicError, UnsupportedError, UsageError
+from musasim.interface.errors import DeadlineError, NicError, UnsupportedError, UsageError
 from musasim.interface.memory import DeviceBuffer, HostBuffer
 from musasim.interface.nic import Nic
 from musasim.interface.queues import QueuePair, Region
 from musasim.interface.rank import Rank
 from musasim.interface.schedule import OFFSET_BITS, SOURCE, Integers, Step, stripes
-from musasim.interface.verbs import Op, QpConfig
+from musasim.interface.verbs import CompletionError, Op, QpConfig
 
 Sliced = TypeVar("Sliced", bound=Any)
 Lane = tuple[int, int]
 """A peer, and one of the queue pairs to it."""
+# A sender looks at its acknowledgements a step late, so only the receiver can end that wait.
+_PATIENCE = 60.0
+_SLOWEST_RATE = 10e6
 
 
 def at(buffers: Mapping[int, Sliced], place: int, nbytes: int) -> Sliced:
@@ -42,6 +45,7 @@ class _Part(NamedTuple):
     writes: list[_Piece]
     copies: list[_Piece]
     arrivals: Counter[Lane]
+    arriving_bytes: int
     neighbours: set[int]
     """The ranks of this host that it sends to or hears from."""
 
@@ -80,7 +84,7 @@ class Carrier:
 
     def carry(self, step: int) -> None:
         """Returns when this rank's copies are done, and the writes to it have arrived."""
-        writes, copies, arrivals, _ = self._parts[step]
+        writes, copies, arrivals, arriving_bytes, _ = self._parts[step]
         for lane, read_at, write_at, nbytes in writes:
             remote = at(self._theirs[lane[0]], write_at, nbytes)
             local = at(self._regions, read_at, nbytes)
@@ -95,7 +99,7 @@ class Carrier:
             if streams:
                 streams[0].synchronize()
         if arrivals:
-            self._arrived.wait(arrivals.total())
+            self._await(arrivals, _PATIENCE + arriving_bytes / _SLOWEST_RATE)
         # Acknowledgements are collected a step late, when they cost no wait.
         self.reap()
         self._unreaped = len(writes)
@@ -104,6 +108,22 @@ class Carrier:
         if self._unreaped:
             self._sent.wait(self._unreaped)
             self._unreaped = 0
+
+    def _await(self, arrivals: Counter[Lane], seconds: float) -> None:
+        try:
+            self._arrived.wait(arrivals.total(), timeout=seconds)
+        except (CompletionError, DeadlineError) as error:
+            # Receives are flushed when a write fails, and the write's status says why.
+            while sent := self._sent.poll():
+                if failed := next((each for each in sent if each.status), None):
+                    raise CompletionError(failed) from error
+            if isinstance(error, CompletionError):
+                raise
+            peers = ", ".join(map(str, sorted({peer for peer, _ in arrivals})[:8]))
+            raise DeadlineError(
+                f"{self._rank} waited {seconds:.0f} s in vain for a collective's data, from rank "
+                f"{peers}: a link, NIC or GPU on the way has failed. `musasim matrix` finds it"
+            ) from None
 
     def _open_network(self) -> None:
         sends = [Counter(piece.lane for piece in part.writes) for part in self._parts]
@@ -149,7 +169,7 @@ class Carrier:
 
 
 def _part(step: Step, index: int, places: Integers) -> _Part:
-    part = _Part([], [], Counter(), set())
+    part = _Part([], [], Counter(), 0, set())
     if step.transfers is None:
         return part
     near = places[step.transfers.sender] == places[step.transfers.receiver]
@@ -169,7 +189,7 @@ def _part(step: Step, index: int, places: Integers) -> _Part:
                 part.writes.append(piece)
             else:
                 part.arrivals[sender, lane] += 1
-    return part
+    return part._replace(arriving_bytes=int(far.nbytes[far.receiver == index].sum()))
 
 
 def _messages(nbytes: int, lanes: int, message: int) -> Iterator[tuple[int, int, int]]:

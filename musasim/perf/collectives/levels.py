@@ -1,50 +1,35 @@
-"""Scattering a buffer over groups of ranks, level by level, and gathering it again.
-
-At each level a group splits the range that its members share, so each ends with its own chunk.
-Every array here has a row for each rank.
-"""
+"""How an algorithm groups the ranks, level by level."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
-from musasim.interface.schedule import ALIGNMENT, Integers, Step
-from musasim.perf.collectives.building import (
-    Builder,
-    aligned,
-    require_listable,
-    sums,
-    transfers,
-)
+from musasim.perf.collectives.building import require_listable
+from musasim.perf.collectives.cyclic import CyclicSplit
+from musasim.perf.collectives.split import Level, Split
 
 _GROUP_OF_HOSTS = 8
-_LARGEST_DIRECT_GROUP = 64
-
-
-class Level(NamedTuple):
-    size: int
-    stride: int
-    """From one member of a group to the next, in ranks."""
-    ring: bool
-    """Otherwise each member sends to all the others at once."""
+_LARGEST_DIRECT_GROUP = 16
 
 
 def levels_for(algorithm: str, ranks: int, per_host: int) -> list[Level]:
     hosts = ranks // per_host
+    wanted = 2 if algorithm == "tree" else _GROUP_OF_HOSTS
     sizes = {
         "direct": [ranks],
         "ring": [per_host, hosts],
-        "tree": [*_factors(per_host, 2), *_factors(hosts, 2)],
-        "hierarchical": [per_host, *_factors(hosts, _GROUP_OF_HOSTS)],
+        "tree": [*_factors(per_host, wanted), *_factors(hosts, wanted)],
+        "hierarchical": [per_host, *_factors(hosts, wanted)],
     }[algorithm]
     levels, stride = [], 1
     for size in sizes:
-        ring = algorithm == "ring" or (algorithm != "direct" and size > _LARGEST_DIRECT_GROUP)
+        ring = algorithm == "ring"
+        is_cyclic = algorithm in ("tree", "hierarchical") and size > _LARGEST_DIRECT_GROUP
+        # A host's GPUs have links of their own, and all talk at once however many they are.
+        radix = wanted if is_cyclic and stride >= per_host else size
         if size > 1:
-            require_listable(ranks * (1 if ring else size - 1))
-            levels.append(Level(size, stride, ring))
+            require_listable(ranks * (1 if ring else radix - 1))
+            levels.append(Level(size, stride, ring, radix))
         stride *= size
     return levels
 
@@ -58,119 +43,13 @@ def _factors(number: int, wanted: int) -> list[int]:
     return [factor, *_factors(number // factor, wanted)]
 
 
-class Split:
-    """One level's groups. Member numbers are columns, and are taken modulo the group's size."""
-
-    def __init__(self, level: Level, low: Integers, high: Integers, unit: int, total: int) -> None:
-        self.level = level
-        self.rank = np.arange(len(low))[:, None]
-        self.own = self.rank // level.stride % level.size
-        self._low, self._high = low, high
-        self._unit, self._total = unit, total
-        self.longest = aligned(-(-int((high - low).max()) // level.size) * unit)
-        self.even = total % (ALIGNMENT * level.stride * level.size) == 0
-        self._name = f"{level.size} ranks, {level.stride} apart"
-
-    def edge(self, member: Integers) -> Integers:
-        """In units, where a member's chunk starts."""
-        edge: Integers = self._low + (self._high - self._low) * member // self.level.size
-        return edge
-
-    def chunk(self, member: Integers) -> tuple[Integers, Integers]:
-        """The offset and length in bytes of a member's chunk."""
-        member = member % self.level.size
-        start, stop = (np.minimum(self.edge(member + k) * self._unit, self._total) for k in (0, 1))
-        return start, stop - start
-
-    def peer(self, member: Integers) -> Integers:
-        return self.rank + (member % self.level.size - self.own) * self.level.stride
-
-    def reduce_scatter(self, builder: Builder, base: Integers, out: Integers | None) -> Integers:
-        """Byte x lies at `base + x`. Sum each chunk into `out`, or scratch; give the new base."""
-        size, name = self.level.size, f"reduce-scatter among {self._name}"
-        slot = self.longest
-        inbox = builder.reserve(slot * (2 if self.level.ring else size - 1))
-        last_slot = inbox + size % 2 * slot if self.level.ring else inbox
-        final = np.full_like(base, last_slot) if out is None else out
-        start, length = self.chunk(self.own)
-
-        def direct() -> Step:
-            ahead = np.arange(1, size)
-            theirs, nbytes = self.chunk(self.own + ahead)
-            peer, place = self.peer(self.own + ahead), inbox + (ahead - 1) * slot
-            return Step(
-                transfers(self.rank, peer, base + theirs, place, nbytes),
-                sums(self.rank, final, base + start, inbox, length, size - 1, slot),
-            )
-
-        def ring(turn: int) -> Step:
-            # Two slots take turns: one is sent on while the other fills.
-            filling, full = inbox + turn % 2 * slot, inbox + (turn + 1) % 2 * slot
-            sent, nbytes = self.chunk(self.own - turn - 1)
-            got, summed = self.chunk(self.own - turn - 2)
-            read_at = full if turn else base + sent
-            return Step(
-                transfers(self.rank, self.peer(self.own + 1), read_at, filling, nbytes),
-                sums(
-                    self.rank, final if turn == size - 2 else filling, base + got, filling, summed
-                ),
-            )
-
-        if self.level.ring:
-            builder.repeat(name, ring, size - 1, self.even)
-        else:
-            builder.add(name, direct)
-        return final - start
-
-    def all_gather(self, builder: Builder, base: Integers) -> None:
-        size, name = self.level.size, f"all-gather among {self._name}"
-
-        def send(member: Integers, ahead: Integers | int) -> Step:
-            start, nbytes = self.chunk(member)
-            peer = self.peer(self.own + ahead)
-            return Step(transfers(self.rank, peer, base + start, base[peer, 0] + start, nbytes))
-
-        if self.level.ring:
-            builder.repeat(name, lambda turn: send(self.own - turn, 1), size - 1, self.even)
-        else:
-            builder.add(name, lambda: send(self.own, np.arange(1, size)))
-
-    def scatter(self, builder: Builder, base: Integers, root: int) -> None:
-        """The member nearest the root hands out the chunks, in each group that has the data."""
-        size, stride, _ = self.level
-
-        def step() -> Step:
-            rank = self.rank
-            holder = self.peer(np.full_like(rank, root // stride))
-            start, nbytes = self.chunk(self.own)
-            nbytes = nbytes * (self._near(root) & (holder != rank))
-            order = np.argsort(holder[:, 0], kind="stable")
-            columns = holder, rank, base[holder, 0] + start, base + start, nbytes
-            return Step(transfers(*(column[order] for column in columns)))
-
-        builder.add(f"scatter among {size} ranks, {stride} apart", step)
-
-    def gather(self, builder: Builder, base: Integers, root: int) -> None:
-        def step() -> Step:
-            holder = self.peer(np.full_like(self.rank, root // self.level.stride))
-            start, nbytes = self.chunk(self.own)
-            nbytes = nbytes * (self._near(root) & (holder != self.rank))
-            return Step(transfers(self.rank, holder, base + start, base[holder, 0] + start, nbytes))
-
-        builder.add(f"gather among {self._name}", step)
-
-    def _near(self, root: int) -> Integers:
-        """Whether a rank and the root differ at this level and earlier ones alone."""
-        span = self.level.stride * self.level.size
-        return np.where(self.rank // span == root // span, 1, 0)
-
-
 def splits(levels: list[Level], ranks: int, unit: int, total: int) -> list[Split]:
     """Chunks start at multiples of `unit` bytes."""
     low = np.zeros((ranks, 1), np.int64)
     high = low + -(-total // unit)
     made = []
     for level in levels:
-        made.append(split := Split(level, low, high, unit, total))
+        kind = CyclicSplit if level.radix < level.size else Split
+        made.append(split := kind(level, low, high, unit, total))
         low, high = split.edge(split.own), split.edge(split.own + 1)
     return made

@@ -10,12 +10,13 @@ from statistics import fmean
 from typing import Any
 
 from musasim.interface.errors import suggestion
-from musasim.perf.sweep.plan import RESERVED, Plan, Value, as_text
+from musasim.perf.sweep.plan import PROFILE_AXIS, RESERVED, Plan, Value, as_text
 from musasim.perf.sweep.point import Outcome
 
 CASE = ""
 """In a sample's settings, what tells it from its point's other rows. No axis has this name."""
 
+_MOST_REMARKS = 10
 _USUAL_METRICS = ("busbw_gb_s", "bandwidth", "gbps", "median", "mean", "value", "time_us")
 _CASE_COLUMNS = (
     *("case", "name", "tool", "operation", "kind", "op", "implementation", "shape", "dtype"),
@@ -118,6 +119,23 @@ class Results:
             f"{outside} of {len(self._rows)} results are extrapolations beyond what the profile "
             "was fitted to."
         )
+
+    @property
+    def remarks(self) -> list[str]:
+        """What the points said of themselves, the commonest first, and why a grid may be idle."""
+        said = Counter(each for _, outcome in self.points if outcome for each in outcome.remarks)
+        remarks = [
+            f"At {count} of {len(self.points)} points: {remark}"
+            for remark, count in said.most_common(_MOST_REMARKS)
+        ]
+        of_profile = {a.name for a in self.plan.axes if a.is_profile_key or a.key == PROFILE_AXIS}
+        spreads = {each.largest_spread for each in self.effects if each.parameter in of_profile}
+        if self.plan.is_program and spreads == {0}:
+            remarks.append(
+                "The profile changes nothing. A program that passes sim= to musasim.run or "
+                "musasim.open ignores the sweep's; leave it out."
+            )
+        return remarks
 
     @cached_property
     def metric_name(self) -> str:

@@ -39,6 +39,13 @@ def rows_in(text: str) -> tuple[list[dict[str, Any]], bool]:
     return flat, simulated or any(row.get("simulated") is True for row in flat)
 
 
+def remarks_in(text: str) -> list[str]:
+    """The `remarks` beside an object's `rows`."""
+    documents = (each for each in _json_values(text) if isinstance(each, dict) and "rows" in each)
+    listed = (each["remarks"] for each in documents if isinstance(each.get("remarks"), list))
+    return [_printable(f"{remark}") for remarks in listed for remark in remarks]
+
+
 def _json_values(text: str) -> Iterator[Any]:
     decoder, position, false_starts = json.JSONDecoder(), 0, 0
     while false_starts < _MOST_FALSE_STARTS and (start := _JSON_START.search(text, position)):

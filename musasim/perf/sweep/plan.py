@@ -201,7 +201,8 @@ def _steps(key: str, table: dict[str, Any]) -> list[int | float]:
     try:
         span = msgspec.convert(table, _Range)
     except msgspec.ValidationError:
-        raise UsageError(example) from None
+        units = 'It takes plain numbers; list quantities, as in ["100 Gb/s", "200 Gb/s"]'
+        raise UsageError(f"{example}. {units}") from None
     step = 1 if span.step is None else span.step
     grows = step > 0 if span.factor is None else span.factor > 1 and span.first > 0
     if not grows or None not in (span.step, span.factor):

@@ -26,7 +26,7 @@ from musasim.hardware.loading import FORMAT as PROFILE_FORMAT
 from musasim.hardware.loading import built_in_names, load_profile
 from musasim.interface.errors import UsageError
 from musasim.perf.measurements.records import TOOLS
-from musasim.perf.sweep.output import rows_in
+from musasim.perf.sweep.output import remarks_in, rows_in
 from musasim.perf.sweep.plan import PROFILE_AXIS, Plan, Value, as_text
 
 LARGEST_OUTPUT = 64 << 20
@@ -50,6 +50,7 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
     rows: list[dict[str, Any]] = []
     simulated: bool = False
     error: str | None = None
+    remarks: list[str] = []
 
 
 def jobs_of(plan: Plan) -> Iterator[tuple[str, Job]]:
@@ -138,8 +139,9 @@ def _run(job: Job, scratch: Path, stop: threading.Event) -> Outcome:
         said = _tail(scratch / "stderr") or _tail(scratch / "stdout")
         said = said.replace(f"{scratch}{os.sep}", "")  # The same wherever the point ran.
         return Outcome(error=f"{ending}: {said}" if said else ending)
-    rows, simulated = rows_in(read_text(results, LARGEST_OUTPUT))
-    return Outcome(rows=rows, simulated=simulated or job.sim is not None)
+    text = read_text(results, LARGEST_OUTPUT)
+    rows, simulated = rows_in(text)
+    return Outcome(rows=rows, simulated=simulated or job.sim is not None, remarks=remarks_in(text))
 
 
 def _is_verdict(output: Path) -> bool:

@@ -71,6 +71,7 @@ def _introduction(results: Results) -> Iterator[Element]:
         )
     if warning := results.extrapolation_warning:
         yield _tag("p", warning)
+    yield from (_tag("p", remark) for remark in results.remarks)
     command = shlex.join(plan.words if plan.is_program else ("musasim", *plan.words))
     fixed = described(({"sim": plan.sim} if plan.sim else {}) | dict(plan.overrides))
     counts = ", ".join(f"{count} {status}" for status, count in results.counts.items() if count)

@@ -68,4 +68,5 @@ def summary(results: Results) -> dict[str, Any]:
         "points": results.counts,
         "metric": results.metric,
         "effects": [asdict(effect) for effect in results.effects],
+        "remarks": results.remarks,
     }

@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from musasim.hardware.fabric import NO_LINK
-from musasim.hardware.faults import EVERY
+from musasim.hardware.faults import struck
 from musasim.hardware.gpu_time import copy_work
 from musasim.hardware.links import Kind, split
 from musasim.hardware.topology import Topology
-from musasim.interface.errors import UsageError, require_range
+from musasim.interface.errors import UsageError
 from musasim.interface.schedule import Integers, Stripes, Transfers
 from musasim.sim.bulk.fluid import Floats, Flows, Uses
 from musasim.sim.bulk.prices import PriceList
@@ -149,10 +149,8 @@ def _health(topology: Topology) -> dict[int, float]:
                 f"a {fault.kind} fault like this one needs --rank-by-rank: a bulk run takes only "
                 "link_degraded, for the whole run"
             )
-        require_range("a fault's host", fault.host, EVERY, topology.hosts - 1)
-        require_range("a fault's nic", fault.nic, EVERY, topology.per_host - 1)
-        for host in range(topology.hosts) if fault.host == EVERY else [fault.host]:
-            for slot in range(topology.per_host) if fault.nic == EVERY else [fault.nic]:
+        for host in struck(fault, "host", topology.hosts):
+            for slot in struck(fault, "nic", topology.per_host):
                 for way in (Kind.WIRE_IN, Kind.WIRE_OUT):
                     link = way + host * topology.per_host + slot
                     health[link] = health.get(link, 1.0) * fault.factor

@@ -100,7 +100,7 @@ class BulkSolver:
                     continue
                 near, far = (self._batches(step.transfers, near=each) for each in (True, False))
                 gpu_links = self._cross(map(self._stores, near))
-                network = self._cross(self._writes(part, step.token) for part in far)
+                network = self._cross(self._staged(part, step.token) for part in far)
                 peers = int(np.bincount(step.transfers.sender).max())
                 found.append(StepTraffic(phase.name, times, peers, gpu_links, network))
         if self._ranks == 1 and schedule.phases:
@@ -165,6 +165,13 @@ class BulkSolver:
         offset = (size * (striped.messages[slowest] > 1) | int(transfers.read_at[slowest])) % 64
         limit = self._paths.prices.cost(size, lanes, int(offset > 0), 0).limit
         return _Batch(flows, uses, limit.partition(" (")[0])
+
+    def _staged(self, transfers: Transfers, token: int) -> _Batch:
+        """A library sends through aligned buffers of its own, all but tokens."""
+        if not token:
+            aligned = np.zeros_like(transfers.read_at)
+            transfers = transfers._replace(read_at=aligned, write_at=aligned)
+        return self._writes(transfers, token)
 
     def _stores(self, transfers: Transfers) -> _Batch:
         return _Batch(*self._paths.within_hosts(transfers, by_copies=False), "GPU link")

@@ -57,3 +57,11 @@ def test_on_other_hardware(hardware, capsys):
 )
 def test_on_64_ranks(what, contention, capsys):
     compare(capsys, f"{what} --nodes 8 {contention}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "what", ["all_reduce --algorithm hierarchical", "all_gather --algorithm tree"]
+)
+def test_on_a_prime_number_of_hosts(what, capsys):
+    compare(capsys, f"{what} -b 3M --nodes 19 --gpus-per-node 1 {CONTENTION}")

@@ -110,3 +110,16 @@ def test_the_typical_seed_loads_the_busiest_rank_as_most_draws_do(skew):
 def test_first_choices_follow_zipfs_law():
     counts = route(Routing(tokens=20_000, top_k=1, experts=4, skew=1), 4, 0).sum(axis=0)
     assert np.sort(counts) / counts.max() == pytest.approx([1 / 4, 1 / 3, 1 / 2, 1], rel=0.04)
+
+
+@pytest.mark.parametrize("size", ["1M", "1G"])
+@pytest.mark.parametrize("operation", ["all_reduce", "all_gather"])
+def test_a_prime_number_of_nodes_is_like_the_next(operation, size, capsys):
+    line = f"{operation} --sim s5000 -b {size} --nodes "
+    assert time_us(capsys, line + "127") == pytest.approx(time_us(capsys, line + "128"), rel=0.3)
+
+
+def test_a_library_does_not_pay_for_where_a_piece_starts(capsys):
+    line = "all_gather --sim s5000 --nodes 3 -b "
+    aligned = time_us(capsys, line + "1073740800")
+    assert time_us(capsys, line + "1G") == pytest.approx(aligned, rel=0.01)

@@ -94,3 +94,23 @@ def test_the_kernels_and_peer_copies_on_the_stand_in_driver():
     command = [sys.executable, "-m", "musasim", "emulate", "--devices", "2", "--", *program]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert "checked [3, 3, 3, 3]" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("nodes", "per_node", "count"), [(19, 1, 1), (17, 1, 1601), (17, 2, 4099)])
+def test_a_prime_number_of_hosts(nodes, per_node, count):
+    cases = [case for case in EVERY if case[1] in ("tree", "hierarchical")]
+    cases = [case for case in cases if per_node == 1 or case == ("all_reduce", "hierarchical")]
+    simulate(lambda rank: check_all(rank, count, cases), nodes, per_node)
+
+
+@pytest.mark.parametrize(
+    ("operation", "error", "words"),
+    [
+        ("all_reduce", musasim.CompletionError, "RETRY_EXC_ERR"),
+        ("broadcast", musasim.DeadlineError, "in vain for a collective's data, from rank 1"),
+    ],
+)
+def test_a_dead_link_is_named_and_no_hang(operation, error, words):
+    faults = [musasim.Fault("link_down", host=1)]
+    with pytest.raises(error, match=words):
+        musasim.run(lambda rank: check(rank, operation, None, 999), 2, sim="s5000", faults=faults)

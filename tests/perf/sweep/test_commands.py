@@ -1,5 +1,7 @@
 """Sweeps over musasim's own commands."""
 
+import pytest
+
 from tests.perf.sweep.support import sweep, write_sweep
 
 
@@ -27,3 +29,21 @@ def test_extrapolations_and_points_without_the_metric_are_named(tmp_path, capsys
     assert "1 of the points give no bandwidth" in printed.err
     for text in (printed.out, (tmp_path / "out" / "report.html").read_text()):
         assert "1 of 2 results are extrapolations" in text
+
+
+def test_a_points_remarks_reach_the_report(tmp_path, capsys):
+    _, saved = run(tmp_path, "collective alltoall --nodes 2", '"fabric.oversubscription" = [1, 4]')
+    page = (tmp_path / "out" / "report.html").read_text()
+    for text in (capsys.readouterr().out, page, saved["remarks"][0]):
+        assert "At 1 of 2 points: fabric.oversubscription has little or no effect" in text
+
+
+@pytest.mark.parametrize("sim", ["s5000", None])
+def test_a_program_that_names_its_own_profile_is_told(sim, tmp_path):
+    (tmp_path / "own.py").write_text(
+        f"import musasim\nwith musasim.open(sim={sim!r}) as rank:\n"
+        """    print('{"gpus": %d}' % len(rank.devices))\n"""
+    )
+    body = 'program = "own.py"\nsim = "s5000"\n[grid]\n"host.gpus" = [2, 4]'
+    _, saved = sweep(write_sweep(tmp_path, body), "-j", "1")
+    assert ["ignores the sweep's" in remark for remark in saved["remarks"]] == [True] * bool(sim)
