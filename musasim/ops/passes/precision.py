@@ -1,8 +1,8 @@
 """Runs a float32 model in float16, where that saves time and is safe.
 
 Products take and give float16, and what is computed from their results is stored in float16.
-Arithmetic inside a kernel stays in float32, and so do sums, masks and the model's own inputs
-and outputs.
+Arithmetic inside a kernel stays in float32, and so do the model's own inputs and outputs, and
+the values that `ranges` finds.
 """
 
 from __future__ import annotations
@@ -14,8 +14,9 @@ from musasim.ops.kernels import expr as ex
 from musasim.ops.kernels.expr import Expr
 from musasim.ops.operators import indexing, movement, reductions, sampling, windows
 from musasim.ops.operators.elementwise import ELEMENTWISE, cast
-from musasim.ops.operators.products import PRODUCTS
+from musasim.ops.operators.products import MATMUL, PRODUCTS
 from musasim.ops.passes.program import Program
+from musasim.ops.passes.ranges import Risk, Risks, only_summed
 from musasim.ops.registry import Operand
 from musasim.ops.values import Step, Value, steps_behind
 
@@ -42,9 +43,14 @@ LARGE_TABLE = 1 << 16
 
 def in_float16(program: Program) -> Program:
     narrowed: dict[Value, Operand] = {}
+    risks, summed = Risks(), only_summed(program)
     for step in program.steps():
         inputs = [value and narrowed.get(value, value) for value in step.inputs]
-        results = _narrow(program, step, inputs)
+        if _multiplies_in_float32(step, inputs, risks):
+            risks.follow(step, Risk.LARGE)
+            results = step.operator.results(*_restored(step, inputs), **step.attributes)
+        else:
+            results = _narrow(step, inputs, bool(risks.follow(step)), step.outputs[0] in summed)
         narrowed.update(zip(step.outputs, results, strict=True))
         _label(results, step)
     outputs = [cast(narrowed.get(value, value), value.dtype) for value in program.outputs]
@@ -64,12 +70,24 @@ def round_once(program: Program, step: Step) -> Operand | None:
     return step.operator.result(*step.inputs, **{**step.attributes, "epilogue": widened})
 
 
-def _narrow(program: Program, step: Step, inputs: list[Operand | None]) -> Sequence[Operand]:
+def _multiplies_in_float32(step: Step, inputs: Sequence[Operand | None], risks: Risks) -> bool:
+    """Integers must stay exact. An outer product, as of rotary angles, has no sums to speed up."""
+    if step.operator not in PRODUCTS:
+        return False
+    factors = step.operands[:2]
+    is_outer = step.operator is MATMUL and factors[0].shape[-1] == 1
+    unrounded = all(given and given.dtype == FLOAT32 for given in inputs[:2])
+    return (is_outer and unrounded) or any(Risk.WHOLE in risks.of(factor) for factor in factors)
+
+
+def _narrow(
+    step: Step, inputs: list[Operand | None], at_risk: bool, summed: bool
+) -> Sequence[Operand]:
     operator, attributes = step.operator, dict(step.attributes)
     if operator is ELEMENTWISE:
         expr = _over(attributes["expr"], inputs)
         changed = expr != attributes["expr"]
-        if changed and expr.dtype == FLOAT32 and not _needs_range(program, step.outputs[0]):
+        if changed and expr.dtype == FLOAT32 and not (at_risk or summed):
             expr = ex.cast(expr, FLOAT16)
         return operator.results(*inputs, expr=expr)
     first = step.operands[0] if step.operands else None
@@ -78,13 +96,16 @@ def _narrow(program: Program, step: Step, inputs: list[Operand | None]) -> Seque
     if operator in PRODUCTS:
         inputs[:2] = [_half(given) for given in inputs[:2]]
         epilogue = _over(attributes["epilogue"], [None, *inputs[4:]])
-        attributes["epilogue"] = ex.cast(epilogue, FLOAT16)
+        attributes["epilogue"] = epilogue if at_risk else ex.cast(epilogue, FLOAT16)
     elif operator is reductions.LAYER_NORM:
         attributes["dtype"] = FLOAT16 if attributes["dtype"] == FLOAT32 else attributes["dtype"]
+    elif at_risk:
+        inputs = _restored(step, inputs)
     elif operator is indexing.GATHER and first.constant and first.size >= LARGE_TABLE:
         inputs[0] = _half(first) if first.ndim == 2 else first
     elif operator is movement.CONCAT and any(g and g.dtype == FLOAT16 for g in inputs):
-        inputs = [_half(given) for given in inputs]
+        mixed = any(given and given.dtype == FLOAT32 for given in inputs)
+        inputs = _restored(step, inputs) if mixed and summed else [_half(g) for g in inputs]
     elif operator not in _TYPE_KEEPING and not _is_bounded_reduction(step):
         inputs = _restored(step, inputs)
     return operator.results(*inputs, **attributes)
@@ -99,15 +120,6 @@ def _over(expr: Expr, inputs: Sequence[Operand | None]) -> Expr:
             if given is not None and number in expr.operands
         }
     )
-
-
-def _needs_range(program: Program, value: Value) -> bool:
-    """Squares that are summed and masked scores pass float16's largest value, 65,504."""
-    users = program.users(value)
-    while len(users) == 1 and users[0].operator is movement.RESHAPE:
-        users = program.users(users[0].outputs[0])
-    wide = (reductions.REDUCE, reductions.SOFTMAX, reductions.CUMSUM)
-    return all(user.operator in wide for user in users)
 
 
 def _is_bounded_reduction(step: Step) -> bool:
