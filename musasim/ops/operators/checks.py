@@ -9,8 +9,26 @@ from typing import SupportsIndex
 import numpy as np
 
 from musasim.interface.errors import UsageError, suggestion
-from musasim.ops.dtypes import INT32, INT64, Shape, is_float
-from musasim.ops.registry import Operand
+from musasim.ops.dtypes import INT32, INT64, DType, Shape, convert, is_float
+from musasim.ops.registry import Operand, OperandLike, as_operand
+from musasim.ops.values import constant
+
+
+def typed_as(given: OperandLike, dtype: DType) -> Operand:
+    """Python's numbers, and lists of them, take this type. Anything else keeps its own."""
+    if not _is_plain(given):
+        return as_operand(given)
+    numbers = np.asarray(given)
+    converted = convert(numbers, dtype)
+    if not is_float(dtype) and converted.tolist() != numbers.tolist():
+        raise UsageError(f"{given!r} is not a {dtype} value; use one that is, or another type")
+    return constant(converted)
+
+
+def _is_plain(given: object) -> bool:
+    if isinstance(given, list | tuple):
+        return all(map(_is_plain, given))
+    return type(given) in (bool, int, float)
 
 
 def one_axis(axis: int, rank: int) -> int:

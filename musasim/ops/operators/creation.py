@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from numbers import Integral
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,7 +13,7 @@ from musasim.interface.device import Device
 from musasim.interface.errors import UsageError
 from musasim.ops import kernels
 from musasim.ops.context import Context
-from musasim.ops.dtypes import DType, Shape, convert, is_float, supported
+from musasim.ops.dtypes import FLOAT32, INT64, DType, Shape, convert, is_float, supported
 from musasim.ops.operators.checks import one_axis, whole_numbers
 from musasim.ops.operators.elementwise import cast, equal
 from musasim.ops.operators.movement import expand, reshape, unsqueeze
@@ -39,17 +40,24 @@ def arange(
     start: float,
     limit: float,
     delta: float = 1,
-    dtype: DTypeLike = np.int64,
+    dtype: DTypeLike | None = None,
     device: Device | None = None,
 ) -> Operand:
-    """From `start` to just before `limit`, in steps of `delta`. `device` is as in `full`."""
-    dtype = supported(dtype)
+    """From `start` to just before `limit`, in steps of `delta`. `device` is as in `full`.
+
+    Without `dtype`, integers give int64, and a float among them float32.
+    """
+    integers = all(isinstance(number, Integral) for number in (start, limit, delta))
+    dtype = (INT64 if integers else FLOAT32) if dtype is None else supported(dtype)
     if not delta or not all(map(math.isfinite, (start, limit, delta))):
         raise UsageError(f"there is no range from {start} to {limit} in steps of {delta}")
     if is_float(dtype):
         count = math.ceil((limit - start) / delta)
+    elif start != int(start) or delta != int(delta):
+        raise UsageError(f"a range of {dtype} cannot go from {start} in steps of {delta}")
     else:
-        count = -((int(start) - int(limit)) // int(delta))
+        end = int(limit) if integers else math.ceil(limit) if delta > 0 else math.floor(limit)
+        count = -((int(start) - end) // int(delta))
     like = _scalar(0, dtype, device)
     return RANGE.result(like, count=max(count, 0), start=start, delta=delta)
 

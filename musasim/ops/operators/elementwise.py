@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from musasim.interface.errors import UsageError, require_range
 from musasim.ops import kernels
 from musasim.ops.context import Context
-from musasim.ops.dtypes import FLOAT64, INT64, compute_type, convert, is_float, supported
+from musasim.ops.dtypes import FLOAT64, INT64, compute_type, is_float, supported
 from musasim.ops.kernels import expr as ex
 from musasim.ops.kernels.expr import Expr
 from musasim.ops.kernels.layout import SMALL, View
@@ -22,6 +22,7 @@ from musasim.ops.operators.checks import (
     require_choice,
     require_float,
     require_rank,
+    typed_as,
 )
 from musasim.ops.operators.movement import reshape
 from musasim.ops.registry import Operand, OperandLike, as_operand, builtin
@@ -66,17 +67,9 @@ def _typed(inputs: tuple[OperandLike, ...]) -> list[Operand]:
         return [constant(number) for number in np.array(inputs)]
     remaining = iter(tensors)
     return [
-        _number(given, tensors) if plain else next(remaining)
+        typed_as(given, tensors[-1].dtype) if plain else next(remaining)
         for given, plain in zip(inputs, numbers, strict=True)
     ]
-
-
-def _number(number: OperandLike, beside: list[Operand]) -> Operand:
-    dtype = beside[-1].dtype
-    converted = convert(np.asarray(number), dtype)
-    if not is_float(dtype) and converted.item() != number:
-        raise UsageError(f"{number!r} is not a {dtype} value; cast the tensor first")
-    return constant(converted)
 
 
 class Unary(Protocol):

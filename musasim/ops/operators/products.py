@@ -29,6 +29,7 @@ from musasim.ops.operators.checks import (
     require_numbers,
     require_one_type,
     require_rank,
+    typed_as,
     whole_numbers,
 )
 from musasim.ops.operators.movement import reshape, squeeze, transpose, unsqueeze
@@ -195,8 +196,8 @@ def matmul(
     rows = unsqueeze(a, 0) if a.ndim == 1 else a
     columns = unsqueeze(b, 1) if b.ndim == 1 else b
     _require_same_depth(rows, columns)
-    a_zero = None if a_zero_point is None else by_row(a_zero_point)
-    b_zero = None if b_zero_point is None else as_operand(b_zero_point)
+    a_zero = None if a_zero_point is None else by_row(typed_as(a_zero_point, a.dtype))
+    b_zero = None if b_zero_point is None else typed_as(b_zero_point, b.dtype)
     require_broadcasts_to("a's zero point", a_zero, (*rows.shape[:-1], 1))
     require_broadcasts_to("b's zero point", b_zero, (*columns.shape[:-2], 1, columns.shape[-1]))
     product = MATMUL.result(rows, columns, a_zero, b_zero, epilogue=epilogue_for(dtype))
@@ -260,8 +261,8 @@ def conv(
     dtype = _product_type("conv", x, w, x_zero_point, w_zero_point)
     _require_filters(x, w, group, transposed=False)
     window = slide(x.shape[2:], w.shape[2:], strides, pads, dilations, auto_pad)
-    x_zero = None if x_zero_point is None else reshape(x_zero_point, ())
-    w_zero = None if w_zero_point is None else reshape(w_zero_point, (-1,))
+    x_zero = None if x_zero_point is None else reshape(typed_as(x_zero_point, x.dtype), ())
+    w_zero = None if w_zero_point is None else reshape(typed_as(w_zero_point, w.dtype), (-1,))
     require_broadcasts_to("the weights' zero point", w_zero, w.shape[:1])
     extras = _bias(bias, w.shape[0], x.ndim, dtype)
     epilogue = epilogue_for(dtype, bool(extras))
@@ -319,7 +320,7 @@ def _product_type(
 ) -> DType:
     for factor, zero in ((a, a_zero), (b, b_zero)):
         if zero is not None and (
-            factor.dtype not in BYTES or as_operand(zero).dtype != factor.dtype
+            factor.dtype not in BYTES or typed_as(zero, factor.dtype).dtype != factor.dtype
         ):
             raise UsageError(
                 f"a zero point of {what} has its factor's type, which is int8 or uint8"
@@ -350,7 +351,7 @@ def _require_filters(x: Operand, w: Operand, group: int, *, transposed: bool) ->
 def _bias(bias: OperandLike | None, channels: int, rank: int, dtype: DType) -> list[Operand]:
     if bias is None:
         return []
-    bias = as_operand(bias)
+    bias = typed_as(bias, dtype)
     if bias.size != channels or bias.dtype != dtype:
         raise UsageError(f"the bias must be {channels} {dtype} values, not {bias}")
     return [reshape(bias, (channels, *[1] * (rank - 2)))]

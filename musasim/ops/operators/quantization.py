@@ -1,18 +1,20 @@
-"""Between floats and integers that stand for them: real = (integer - zero point) * scale."""
+"""Between floats and integers that stand for them: real = (integer - zero point) * scale.
+
+A zero point that is given as Python's numbers takes the integers' type, and such a scale float32.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from musasim.interface.errors import UsageError
-from musasim.ops.dtypes import FLOAT32, UINT8, supported
+from musasim.ops.dtypes import FLOAT32, FLOAT64, UINT8, DType, supported
 from musasim.ops.kernels import expr as ex
 from musasim.ops.kernels.expr import Expr
 from musasim.ops.operators import elementwise as each
-from musasim.ops.operators.checks import one_axis, require_float, require_one_type
+from musasim.ops.operators.checks import one_axis, require_float, require_one_type, typed_as
 from musasim.ops.operators.movement import expand, reshape, slice_, unsqueeze
 from musasim.ops.operators.products import by_row, conv, matmul
 from musasim.ops.operators.reductions import reduce_max, reduce_min
@@ -28,11 +30,10 @@ def quantize(
     block_size: int = 0,
     dtype: DTypeLike = UINT8,
 ) -> Operand:
-    """Rounds halves to even and saturates, to the zero point's type or else to `dtype`."""
-    x, scale = as_operand(x), as_operand(scale)
-    zero_point = as_operand(np.zeros((), dtype) if zero_point is None else zero_point)
-    if zero_point.dtype.kind not in "iu":
-        raise UsageError(f"values are quantised to integers, not to {zero_point.dtype}")
+    """Rounds halves to even and saturates, to the zero point's type if it has one, or `dtype`."""
+    x = as_operand(x)
+    scale = typed_as(scale, FLOAT64 if x.dtype == FLOAT64 else FLOAT32)
+    zero_point = _result_zero(zero_point, supported(dtype))
     spread = [_spread(given, x, axis, block_size) for given in (scale, zero_point)]
     return each.combine(ex.quantize, x, *spread)
 
@@ -47,9 +48,9 @@ def dequantize(
     dtype: DTypeLike | None = None,
 ) -> Operand:
     """In the scale's type, unless `dtype` is given."""
-    x, scale = as_operand(x), as_operand(scale)
+    x, scale = as_operand(x), typed_as(scale, FLOAT32)
     require_float("a scale", scale)
-    zero_point = as_operand(np.zeros((), x.dtype) if zero_point is None else zero_point)
+    zero_point = typed_as(0 if zero_point is None else zero_point, x.dtype)
     require_one_type("dequantize", x, zero_point)
     result = scale.dtype if dtype is None else supported(dtype)
 
@@ -93,7 +94,9 @@ def quantized_matmul(
     A scale or zero point is one number, or else by column of `b` and by row of the others.
     """
     sums = matmul(a, b, a_zero_point, b_zero_point)
-    return _requantize(sums, by_row(a_scale), b_scale, by_row(y_scale), by_row(y_zero_point))
+    a_scale, y_scale = (by_row(typed_as(scale, FLOAT32)) for scale in (a_scale, y_scale))
+    zero_point = by_row(_result_zero(y_zero_point, as_operand(a).dtype))
+    return _requantize(sums, a_scale, b_scale, y_scale, zero_point)
 
 
 def quantized_conv(
@@ -110,8 +113,16 @@ def quantized_conv(
 ) -> Operand:
     """The bias is int32. The other arguments are `conv`'s."""
     sums = conv(x, w, bias, x_zero_point=x_zero_point, w_zero_point=w_zero_point, **window)
-    by_filter = _spread(as_operand(w_scale), sums, 1, 0)
-    return _requantize(sums, x_scale, by_filter, y_scale, y_zero_point)
+    by_filter = _spread(typed_as(w_scale, FLOAT32), sums, 1, 0)
+    zero_point = _result_zero(y_zero_point, as_operand(x).dtype)
+    return _requantize(sums, x_scale, by_filter, y_scale, zero_point)
+
+
+def _result_zero(given: OperandLike | None, dtype: DType) -> Operand:
+    zero_point = typed_as(0 if given is None else given, dtype)
+    if zero_point.dtype.kind not in "iu":
+        raise UsageError(f"values are quantised to integers, not to {zero_point.dtype}")
+    return zero_point
 
 
 def _requantize(sums: Operand, *parameters: OperandLike) -> Operand:
@@ -123,7 +134,7 @@ def _requantize(sums: Operand, *parameters: OperandLike) -> Operand:
         steps = ex.apply("round", ex.cast(total, FLOAT32) * factor)
         return ex.cast(steps + ex.cast(zero, FLOAT32), zero.dtype)
 
-    operands = [as_operand(given) for given in parameters]
+    operands = [typed_as(given, FLOAT32) for given in parameters]
     *scales, zero_point = (reshape(given, ()) if given.size == 1 else given for given in operands)
     return each.combine(build, sums, each.combine(factor_of, *scales), zero_point)
 

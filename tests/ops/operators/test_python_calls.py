@@ -189,6 +189,10 @@ def test_einsum_is_numpys(gpu, terms, data):
         (lambda x: ops.add(x, np.ones(2, np.float32)), r"\[2, 3\] and \[2\] do not broadcast"),
         (lambda x: ops.add(x, np.ones(3, np.int32)), "float32 and int32"),
         (lambda x: ops.add(ops.cast(x, np.int32), 0.5), "0.5 is not a int32"),
+        (lambda x: ops.quantize(x, 0.5, -3), "-3 is not a uint8"),
+        (lambda x: ops.quantize(x, 0.5, 0.5), "0.5 is not a uint8"),
+        (lambda x: ops.arange(0, 1, 0.25, np.int64), "int64 cannot go from 0 in steps of 0.25"),
+        (lambda x: ops.arange(0.5, 3, 1, np.int32), "int32 cannot go from 0.5"),
         (lambda x: ops.softmax(x, axis=2), "has no axis 2"),
         (lambda x: ops.softmax(x, axis=None), "has no axis None"),
         (lambda x: ops.resize(x, scales=2), "needs 2 positive scales"),
@@ -215,6 +219,42 @@ def test_a_python_number_takes_the_type_beside_it(gpu):
     assert powers.dtype == gpu(X).dtype
     close(powers, 2**X, 1e-6)
     assert ops.where(ops.less(gpu(X), 0.3), 0.5, 0).numpy().tolist() == [[0.5, 0.5, 0], [0, 0, 0]]
+
+
+def same(got, expected):
+    np.testing.assert_array_equal(got.numpy(), expected, strict=True)
+
+
+def test_a_python_zero_point_takes_the_integers_type(rank):
+    x = ops.to_device(rank.device(), np.float32([-100, 1, 1000]))
+    coded = ops.quantize(x, 0.5, 128)
+    same(coded, np.uint8([0, 130, 255]))
+    same(ops.quantize(x, 0.5, [-3, 4, 5], axis=0, dtype=np.int8), np.int8([-128, 6, 127]))
+    same(ops.dequantize(coded, 0.5, 3), np.float32([-1.5, 63.5, 126]))
+
+
+def test_quantised_products_take_python_numbers(rank):
+    a = ops.to_device(rank.device(), np.uint8([[0], [130], [255]]))
+    b = np.int8([[3]])
+    same(ops.matmul(a, b, 128, -1), np.int32([[-512], [8], [508]]))
+    expected = np.uint8([[0], [104], [255]])
+    same(ops.quantized_matmul(a, 0.5, 128, b, 2.0, -1, 2.0, 100), expected)
+    x, w = ops.reshape(a, (3, 1, 1)), b[None]
+    same(ops.quantized_conv(x, 0.5, 128, w, 2.0, -1, 2.0, 99, [2]), expected[..., None])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ((0, 1, 0.25), np.float32([0, 0.25, 0.5, 0.75])),
+        ((0.5, 3), np.float32([0.5, 1.5, 2.5])),
+        ((np.int32(1), 3), np.int64([1, 2])),
+        ((0, 2.5, 1, np.int32), np.int32([0, 1, 2])),
+        ((0, -2.5, -1, np.int32), np.int32([0, -1, -2])),
+    ],
+)
+def test_a_range_keeps_its_fractions(rank, arguments, expected):
+    same(ops.arange(*arguments, device=rank.device()), expected)
 
 
 def test_tensors_of_two_devices_do_not_mix(simulated):
