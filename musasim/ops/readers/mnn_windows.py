@@ -152,6 +152,11 @@ def _pool_3d(call: Call, x: Operand) -> Operand:
     pool = windows.average_pool if given.average else windows.max_pool
     pads = given.pads * 2 if len(given.pads) == len(given.kernel) else given.pads
     auto_pad = chosen("padding", given.pad_mode, AUTO_PADS)
+    if given.average and auto_pad == "NOTSET" and any(pads):
+        # The file has no count_include_pad. MNN counts the height's and width's, not the depth's.
+        front, top, left, back, bottom, right = windows.per_axis("pads", pads, 6, 0)
+        x = movement.pad(x, (top, left, bottom, right), axes=(3, 4))
+        pads = (front, 0, 0, back, 0, 0)
     return pool(x, given.kernel, strides=given.strides, pads=pads, auto_pad=auto_pad)
 
 

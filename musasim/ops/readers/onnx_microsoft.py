@@ -12,7 +12,15 @@ from musasim.interface.errors import UnsupportedError, UsageError
 from musasim.ops.dtypes import FLOAT32, INT32, UINT8
 from musasim.ops.kernels import expr as ex
 from musasim.ops.kernels.expr import Expr
-from musasim.ops.operators import creation, indexing, movement, products, quantization, reductions
+from musasim.ops.operators import (
+    creation,
+    indexing,
+    movement,
+    products,
+    quantization,
+    reductions,
+    windows,
+)
 from musasim.ops.operators import elementwise as each
 from musasim.ops.operators.checks import require_choice
 from musasim.ops.readers import onnx_layers, onnx_operators  # noqa: F401 - the table
@@ -231,7 +239,23 @@ def _on_real_values(function: Any) -> Any:
     return meaning
 
 
-for _name in ("Add", "Mul", "Sigmoid", "LeakyRelu", "AveragePool", "GlobalAveragePool"):
+@means("com.microsoft.QLinearAveragePool")
+@_on_real_values
+def _quantized_average_pool(
+    x: Operand, kernel_shape: Sequence[int], count_include_pad: int = 0, **window: Any
+) -> Operand:
+    """Unlike AveragePool, it counts as padding what `ceil_mode` adds beyond the pads."""
+    if not count_include_pad:
+        return windows.average_pool(x, kernel_shape, **window)
+    placed = windows.slide(x.shape[2:], kernel_shape, **window)
+    reaches = map(windows.reach, placed.extents, placed.dilations)
+    axes = zip(placed.output, placed.strides, reaches, placed.starts, x.shape[2:], strict=True)
+    ends = [max((n - 1) * step + span - start - size, 0) for n, step, span, start, size in axes]
+    window |= {"pads": (*placed.starts, *ends), "auto_pad": "NOTSET", "ceil_mode": False}
+    return windows.average_pool(x, kernel_shape, count_include_pad=True, **window)
+
+
+for _name in ("Add", "Mul", "Sigmoid", "LeakyRelu", "GlobalAveragePool"):
     means(f"com.microsoft.QLinear{_name}")(_on_real_values(MEANINGS[_name][1]))
 means("com.microsoft.QLinearSoftmax")(
     _on_real_values(

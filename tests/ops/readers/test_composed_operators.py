@@ -195,3 +195,29 @@ def test_an_option_that_attention_lacks_is_named(run, g, normal):
     y = microsoft(g, "Attention", g.feed(normal(1, 2, 4)), normal(4, 12), num_heads=2, do_rotary=1)
     with pytest.raises(musasim.UnsupportedError, match="lacks this operator's do_rotary"):
         run(g.model(y), g.feeds)
+
+
+@pytest.mark.parametrize("counted", [0, 1])
+@pytest.mark.parametrize("channels_last", [0, 1])
+def test_a_quantised_pool_counts_what_ceil_mode_adds(g, agree, counted, channels_last):
+    # Multiples of 12 keep the means clear of rounding ties.
+    x = g.feed(np.random.default_rng(0).integers(0, 20, (1, 4, 4, 6), np.uint8) * 12)
+    coding = [1.0, np.uint8(0)] * 2
+    how = {"count_include_pad": counted, "channels_last": channels_last, "kernel_shape": [3, 3]}
+    agree(
+        *(
+            microsoft(
+                g,
+                "QLinearAveragePool",
+                x,
+                *coding,
+                pads=pads,
+                strides=[step] * 2,
+                ceil_mode=ceil,
+                **how,
+            )
+            for pads in ([1] * 4, [0] * 4, [0, 1, 2, 0])
+            for step in (2, 3)
+            for ceil in (0, 1)
+        )
+    )

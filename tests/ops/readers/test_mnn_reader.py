@@ -16,6 +16,7 @@ import musasim
 from musasim import ops
 from musasim.ops.feeds import complete_inputs
 from musasim.ops.readers import read_model
+from musasim.ops.readers.mnn_schema import UNREAD_OPS
 from tests.ops.onnx_builder import Builder
 from tests.ops.readers.mnn_wheel import convert_and_run, job
 
@@ -133,6 +134,7 @@ def exported():
     x, ids = g.feed(normal(3, 4, 5)), g.feed(np.int32([[2], [0]]))
     sizes = g.Cast(g.feed(np.int32([2, 5, 3, 4])), to=7)
     places = g.Cast(ids, to=7)
+    volume = g.feed(normal(1, 3, 5, 4, 6))  # MNN's 3-D pools are wrong for a larger batch.
     branches = {}
     for name, kind in (("then_branch", "Neg"), ("else_branch", "Exp")):
         node = onnx.helper.make_node(kind, [x], [name])
@@ -148,6 +150,11 @@ def exported():
         g.OneHot(ids, 4, np.float32([-1, 2]), axis=1),
         g.EyeLike(g.Flatten(x), k=1),
         g.Trilu(x),
+        *(
+            g.AveragePool(volume, kernel_shape=[3] * 3, strides=[2, 1, 2], pads=pads * 2, **how)
+            for pads in ([1, 1, 1], [1, 0, 0], [0, 1, 0])
+            for how in ({}, {"count_include_pad": 1})
+        ),
         *(g.If(g.Less(g.ReduceMax(x, keepdims=0), bound), **branches) for bound in (0.0, 9.0)),
         *g.LSTM(x, *layer, hidden_size=6, direction="bidirectional", outputs=3),
     ]
@@ -337,6 +344,19 @@ def test_refusals_come_before_anything_runs(tmp_path):
     convert_and_run(*jobs)
     for message, entry in zip(nets, jobs, strict=True):
         with pytest.raises(musasim.MusasimError, match=message):
+            read_model(entry["mnn"])
+
+
+def test_a_refused_operator_has_the_name_that_mnn_gives_it(tmp_path):
+    names = {*UNREAD_OPS.values(), "Im2Col", "Col2Im", "CastLike", "TensorArrayInsert"}
+    jobs = {}
+    for name in names:
+        net = {"oplists": [{"type": name, "outputIndexes": [0]}], "tensorName": ["y"]}
+        (source := tmp_path / f"{name}.json").write_text(json.dumps(net))
+        jobs[name] = job(source, source.with_suffix(".mnn"), {}, [])
+    convert_and_run(*jobs.values())
+    for name, entry in jobs.items():
+        with pytest.raises(musasim.UnsupportedError, match=f"lacks: {name}\\."):
             read_model(entry["mnn"])
 
 
