@@ -108,6 +108,8 @@ def test_a_border_repeats_the_edge_under_each_cubic_tap(check):
     check(kernels.grid_sample, np.array([[[-3, 0]]], "f4"), x, grid, **options)
 
 
-def test_a_scale_that_float32_cannot_hold_still_lands_on_whole_places(check):
+@pytest.mark.parametrize("tenths", [6, 12, 17, 24])
+def test_a_scale_that_float32_cannot_hold_still_lands_on_whole_places(check, tenths):
     x, options = np.arange(20), {"coordinates": "asymmetric", "nearest": "floor"}
-    check(kernels.resize, np.arange(34) * 10 // 17, x, [float(np.float32(1.7))], **options)
+    expected = np.arange(2 * tenths) * 10 // tenths
+    check(kernels.resize, expected, x, [float(np.float32(tenths / 10))], **options)
