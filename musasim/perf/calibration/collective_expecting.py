@@ -8,7 +8,7 @@ from functools import partial
 from musasim.hardware.parameters import Library, MtLink
 from musasim.perf.calibration.collective_rows import full_rate, job_of
 from musasim.perf.calibration.contract import Expectation
-from musasim.perf.collectives.task import MOE
+from musasim.perf.collectives.task import MOE, Task
 from musasim.perf.measurements.rows import CollectiveRow
 
 CEILING = "the links' ceiling"
@@ -17,22 +17,31 @@ _ONE_PROTOCOL = 256 << 20
 _STEP = 1.3
 _FIRST_REDUCING_SWITCH = 450e9  # NVLink 4
 _MODEST_SHARE = 0.5
+_SMALL_BOARD = 4
 
 
-def quick_and_modest(operation: str, links: MtLink) -> tuple[Library, Library]:
+def quick_and_modest(task: Task, links: MtLink) -> tuple[Library, Library]:
     """Published sweeps of healthy servers lie between these two."""
-    switch_reduces = operation == "all_reduce" and links.rate >= _FIRST_REDUCING_SWITCH
+    inside = full_rate(task.operation, task.per_host)
+    outside = full_rate(task.operation, task.ranks // task.per_host)
+    switch_reduces = task.operation == "all_reduce" and links.rate >= _FIRST_REDUCING_SWITCH
     quick = Library(
         call_time=4e-6,
-        gpu_link_efficiency=1.0 if switch_reduces else 0.85 * full_rate(operation),
-        network_efficiency=full_rate(operation),
+        gpu_link_efficiency=1.0 if switch_reduces else 0.85 * inside,
+        network_efficiency=outside,
         overlap=1.0,
     )
+    # A board of four GPUs has no switch, and gives each pair a third of the links.
+    if links.kind == "switch" and 1 < task.per_host < _SMALL_BOARD:
+        inside *= (task.per_host - 1) / (_SMALL_BOARD - 1)
+    # A library gives one peer few channels: a healthy sendrecv has shown a third of a port.
+    if task.operation == "sendrecv":
+        outside /= 2
     modest = Library(
         call_time=200e-6,
         step_time=10e-6,
-        gpu_link_efficiency=_MODEST_SHARE * full_rate(operation),
-        network_efficiency=_MODEST_SHARE * full_rate(operation),
+        gpu_link_efficiency=_MODEST_SHARE * inside,
+        network_efficiency=_MODEST_SHARE * outside,
         overlap=1.0,
         ramp_size=64 << 20,
         ramp_power=0.75,
@@ -67,7 +76,8 @@ def _causes(row: CollectiveRow, *, ends_well: bool) -> list[str]:
         return ["a poor choice of algorithm at this size, or a disturbed run: the largest is fine"]
     if job.nodes == 1:
         return ["the GPUs talk over PCIe or host memory, or one of their links is down"]
-    fewer_nics = [] if row.nics_per_node else ["fewer NICs than GPUs; if so, give --nics-per-node"]
+    may_share = job.per_node > 1 and not row.nics_per_node
+    fewer_nics = ["fewer NICs than GPUs; if so, give --nics-per-node"] if may_share else []
     return [
         *fewer_nics,
         "traffic goes by TCP, through host memory or on too few NICs; see the library's debug log",

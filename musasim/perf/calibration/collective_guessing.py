@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from musasim.hardware.parameters import Library
-from musasim.perf.calibration.collective_rows import Solved
+from musasim.perf.calibration.collective_rows import Solved, full_rate
 from musasim.perf.collectives.task import MOE
 
 EFFICIENCIES = ("gpu_link_efficiency", "network_efficiency")
@@ -20,6 +20,7 @@ _USUAL_CALL_TIME = 30e-6
 _SHORT_BUFFER = 1 << 20
 _LONG_CALL = 400e-6
 _SCALINGS = 3
+_HEADROOM = 1.15
 
 
 def first_guess(times: Sequence[tuple[float, Solved]]) -> Library:
@@ -50,17 +51,25 @@ def _reaching(library: Library, seconds: float, solved: Solved) -> Library:
     if seconds < 2 * library.call_time:
         return library
     names: Sequence[str] = ["gpu_link_efficiency"]
+    most = {name: _most(name, seconds, solved) for name in EFFICIENCIES}
     for _ in range(_SCALINGS):
         ratio = solved.forecast(library).seconds / seconds
         if _spans_servers(solved):
             # A slow job is blamed on the network, but a fast one needs both kinds of link.
             names = EFFICIENCIES if ratio > 1 else ["network_efficiency"]
         scaled = {
-            name: min(max(ratio * getattr(library, name), LEAST_EFFICIENCY), _MOST_EFFICIENCY)
+            name: min(max(ratio * getattr(library, name), LEAST_EFFICIENCY), most[name])
             for name in names
         }
         library = structs.replace(library, **scaled)
     return library
+
+
+def _most(name: str, seconds: float, solved: Solved) -> float:
+    """A kind of link beats its own rate only if this job could not be so quick otherwise."""
+    free = dict.fromkeys(EFFICIENCIES, _MOST_EFFICIENCY)
+    alone = solved.forecast(Library(**free | {name: 1.0}, overlap=1.0)).seconds
+    return min(max(full_rate(solved.task.operation), _HEADROOM * alone / seconds), _MOST_EFFICIENCY)
 
 
 def _spans_servers(solved: Solved) -> bool:

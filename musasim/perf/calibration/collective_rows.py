@@ -83,9 +83,9 @@ class Solved(NamedTuple):
         return by_library(library, self.task.volume, self.traffic)
 
 
-def full_rate(operation: str) -> float:
-    """Our broadcast and reduce cross the links twice, and a library's pipelined chain once."""
-    return 2.0 if operation in ROOTED else 1.0
+def full_rate(operation: str, group: float = inf) -> float:
+    """Our broadcast and reduce cross a group's links nearly twice, and a library's chain once."""
+    return max(1.0, 2 - 2 / group) if operation in ROOTED else 1.0
 
 
 def as_collective(row: GpuRow) -> CollectiveRow | None:

@@ -141,7 +141,7 @@ class CollectiveModel(RowModel[CollectiveRow]):
             start = library_for(profile, operation) or Library()
             # Rows can beat the links that we know of: a switch may reduce, or NVLink span servers.
             bounds = _BOUNDS | {
-                name: (LEAST_EFFICIENCY, max(full_rate(operation), 1.05 * getattr(start, name)))
+                name: (LEAST_EFFICIENCY, _highest(operation, getattr(start, name)))
                 for name in EFFICIENCIES
             }
             found += [Unknown(f"library.{operation}.{name}", *bounds[name]) for name in names]
@@ -253,8 +253,13 @@ def _figure(row: CollectiveRow, solved: Solved, library: Library) -> Prediction 
     )
 
 
+def _highest(operation: str, guess: float) -> float:
+    usual = full_rate(operation)
+    return usual if guess <= usual else 1.05 * guess
+
+
 def _of_the_links(row: CollectiveRow, solved: Solved, hardware: Profile) -> Expectation | None:
-    libraries = collective_expecting.quick_and_modest(solved.task.operation, hardware.mtlink)
+    libraries = collective_expecting.quick_and_modest(solved.task, hardware.mtlink)
     best, poorest = (_figure(row, solved, library) for library in libraries)
     return best and poorest and Expectation(best, poorest.si, collective_expecting.CEILING)
 

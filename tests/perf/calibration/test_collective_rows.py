@@ -157,3 +157,23 @@ def test_a_job_that_is_not_shown_is_asked_for():
 @pytest.mark.parametrize("gpu", ["NVIDIA H100 NVL", "NVIDIA H200 NVL", "NVIDIA A100 80GB PCIe"])
 def test_bridged_cards_are_not_held_to_a_switch(gpu):
     assert check(all_reduces(25e9, gpu=gpu, ranks=8), None) == []
+
+
+def test_a_job_that_the_gpu_links_bind_leaves_the_network_within_its_rate():
+    sweep = all_reduces(488e9, gpu="H100", ranks=16, nodes=2, nic_gbps=400)
+    library = library_for(calibrate(sweep, assess=False).profile, "all_reduce")
+    assert library.network_efficiency <= 1
+
+
+@pytest.mark.parametrize(
+    ("operation", "rate", "place"),
+    [
+        ("broadcast", 40e9, {"gpu": "H100", "ranks": 2, "nodes": 2, "nic_gbps": 400}),
+        ("reduce", 360e9, {"gpu": "H100", "ranks": 2}),
+        ("all_reduce", 72e9, {"gpu": "A100-SXM-64GB", "ranks": 2}),
+        ("sendrecv", 15e9, {"gpu": "H100", "ranks": 80, "nodes": 10, "nic_gbps": 400}),
+    ],
+)
+def test_what_few_healthy_links_give_is_not_short(operation, rate, place):
+    [finding] = check([timed(operation, 1 << 33, (1 << 33) / rate, **place)], None)
+    assert finding.verdict in ("healthy", "plausible")

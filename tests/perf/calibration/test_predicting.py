@@ -124,3 +124,9 @@ def test_each_mechanism_costs_what_it_says():
     cached = ideal({"host.rdma_cache": "1 MiB", "host.uncached_rdma_rate": "200 Gb/s"})
     rates = [predicted(cached, row(duration_s=5, qps=qps)) for qps in (16, 24, 32, 64)]
     assert rates == pytest.approx([400, 400 / 1.5, 200, 200])
+
+
+def test_a_few_messages_are_limited_by_latency():
+    profile = load_profile("s5000")
+    few, many = (MODEL.run(profile, [row(bytes=1024, iterations=n)])[0].limit for n in (5, 5000))
+    assert "latencies" in few and "latencies" not in many
