@@ -48,6 +48,8 @@ class _Stream:
     unfinished: tuple[int, list[str]] | None = None
     """A row's first half: the library's own messages often land in the middle of one."""
     results: list[Result] = field(default_factory=list)
+    empty_table_at: int | None = None
+    """The line of its titles, until a row follows them."""
 
 
 class CollectiveLog:
@@ -86,7 +88,7 @@ class CollectiveLog:
         elif routing := _OUR_ROUTING.search(text):
             self._stream_for_header(text[: routing.start()]).run.routing = routing[1]
         elif titles := _TITLES.search(text):
-            self._start_table(text[: titles.start()], text[titles.start() :])
+            self._start_table(line, text[: titles.start()], text[titles.start() :])
         elif "Avg bus bandwidth" in text or "Out of bounds values" in text:
             self._streams.get(re.split("Avg bus|Out of", text)[0]).has_titles = False
         else:
@@ -101,6 +103,8 @@ class CollectiveLog:
     def finish(self) -> None:
         for stream in self._all:
             self._give_up(stream)
+            if stream.empty_table_at:
+                self.refuse(stream.empty_table_at, "the run gave no result", failed=True)
             self._found.extend(
                 stream.run.rows(stream.results, self._facts, self._file, self._library)
             )
@@ -125,7 +129,7 @@ class CollectiveLog:
         stream.run.operation = self._announced or stream.run.operation
         return stream
 
-    def _start_table(self, prefix: str, titles: str) -> None:
+    def _start_table(self, line: int, prefix: str, titles: str) -> None:
         before = self._streams.get(prefix)
         is_another_hosts = before.has_titles and self._streams.own(prefix) is None
         stream = self._streams.start(prefix, self._stream_for_header(prefix, is_another_hosts))
@@ -133,6 +137,7 @@ class CollectiveLog:
             stream.run.hosts, stream.run.gpu = before.run.hosts, before.run.gpu
         names = words_of(titles)
         stream.has_titles = True
+        stream.empty_table_at = line if stream.run.iterations else None
         stream.times_the_cpu = "cputime" in names
         # The first releases gave milliseconds.
         stream.microseconds = 1e3 if names[0] == "bytes" else 1.0
@@ -157,6 +162,7 @@ class CollectiveLog:
         if not stream.has_titles and not (cells[0].isdigit() and cells[1].isdigit()):
             return False
         self._give_up(stream)
+        stream.empty_table_at = None
         if stream.has_titles and (head := _interrupted_head(cells)):
             stream.unfinished = (line, head)
         elif len(cells) > 5:
@@ -170,6 +176,7 @@ class CollectiveLog:
         fractions = sum(is_number(cell) and not cell.isdigit() for cell in cells)
         if not stream.has_titles or fractions < 2 or 2 * sum(map(is_number, cells)) < len(cells):
             return False
+        stream.empty_table_at = None
         if stream.unfinished:
             (line, head), stream.unfinished = stream.unfinished, None
             self._add(stream, line, head + cells)

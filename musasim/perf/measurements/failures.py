@@ -1,4 +1,4 @@
-"""Runs that a log shows to have failed, by the words that the benchmarks print."""
+"""Runs that a log shows to have failed, by the words that benchmarks and launchers print."""
 
 from __future__ import annotations
 
@@ -13,8 +13,11 @@ _FAILURE = re.compile(
     r"|IB device \S{1,64} not found|Port number \d+ state is|Unable to find the Infiniband"
     r"|Couldn't (?:allocate MR|create IB resources|init GPU context|listen to port)"
     r"|Failed to (?:exchange data between|modify QP|create RDMA CM connection)"
-    r"|Unable to (?:Connect the HCA|create QP|perform rdma_)|(?P<refused>Couldn't connect to)"
-    r"|Test (?:[NRM]CCL|CUDA|HIP|MUSA) failure|Test timeout \(|Out of bounds values ?: ?\d+ FAILED"
+    r"|Unable to (?:Connect the HCA|create QP|perform rdma_)"
+    r"|(?P<refused>Couldn't connect to \S+:\d)"
+    r"|(?P<job>Test (?:[NRM]CCL|CUDA|HIP|MUSA) failure|Test timeout \("
+    r"|Out of bounds values ?: ?\d+ FAILED|DUE TO (?:TIME LIMIT|NODE FAILURE)|Segmentation fault"
+    r"|exited on signal \d|srun: error: \S+: tasks? [\d,-]+: )"
 )
 _NEXT_RUN = re.compile(r"nThread \d+ nGpus \d+")
 
@@ -27,7 +30,7 @@ class Failures:
         self._problems: dict[int, Problem] = {}
         # Each host's latest run, with the line at which it failed and whether it never connected.
         self._runs: Streams[tuple[int, bool] | None] = Streams(None)
-        self._collective_failed = False
+        self._job_failed = False
 
     def take(self, line: int, text: str) -> None:
         if failure := _FAILURE.search(text):
@@ -38,8 +41,9 @@ class Failures:
             if refused:  # Scripts start the client again until its server listens.
                 self._problems.pop(at, None)
             self._runs.start(prefix, None)
+            self._job_failed = False
         elif _NEXT_RUN.search(text):
-            self._collective_failed = False
+            self._job_failed = False
 
     @property
     def problems(self) -> list[Problem]:
@@ -47,8 +51,8 @@ class Failures:
 
     def _note(self, line: int, text: str, failure: re.Match[str]) -> None:
         prefix = _host_prefix(line, text[: failure.start()])
-        if failure[0].startswith(("Test", "Out")):
-            is_new, self._collective_failed = not self._collective_failed, True
+        if failure["job"]:
+            is_new, self._job_failed = not self._job_failed, True
         elif is_new := self._runs.own(prefix) is None:
             self._runs.start(prefix, (line, bool(failure["refused"])))
         if is_new:

@@ -24,6 +24,7 @@ def prefixed(prefix, text):
         ("read_lat.log", "Couldn't allocate MR\n Couldn't create IB resources\n"),
         ("collective.log", NCCL_FAILURE),
         ("collective.log", "# Out of bounds values : 3 FAILED\n"),
+        ("collective.log", "srun: error: n1: task 3: Segmentation fault (core dumped)\n"),
     ],
 )
 def test_each_failed_run_is_reported_once(log, ending):
@@ -44,3 +45,15 @@ def test_a_client_that_tried_again_has_not_failed(prefix):
 def test_another_hosts_run_is_no_second_try():
     text = prefixed("node7: ", REFUSED) + prefixed("node1: ", sample("write_bw.log"))
     assert failed_lines(text) == [1]
+
+
+def test_a_collective_that_hangs_after_its_titles_has_failed():
+    text = sample("collective.log")
+    hung = text[: text.index("\n", text.index("(elements)"))]
+    assert [problem.message for problem in parse(text + hung).problems] == [
+        "the run gave no result"
+    ]
+
+
+def test_another_programs_refused_connection_is_no_failure():
+    assert failed_lines(sample("write_bw.log") + "curl: (7) Couldn't connect to server\n") == []
