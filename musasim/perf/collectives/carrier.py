@@ -16,7 +16,7 @@ from musasim.interface.nic import Nic
 from musasim.interface.queues import QueuePair, Region
 from musasim.interface.rank import Rank
 from musasim.interface.schedule import OFFSET_BITS, SOURCE, Integers, Step, stripes
-from musasim.interface.verbs import CompletionError, Op, QpConfig
+from musasim.interface.verbs import CompletionError, Op, QpConfig, Status
 
 Sliced = TypeVar("Sliced", bound=Any)
 Lane = tuple[int, int]
@@ -113,11 +113,15 @@ class Carrier:
         try:
             self._arrived.wait(arrivals.total(), timeout=seconds)
         except (CompletionError, DeadlineError) as error:
-            # Receives are flushed when a write fails, and the write's status says why.
+            # Receives are flushed when the GPU is lost or a write fails, and only those say why.
+            if self._device:
+                self._device.free_memory()
             while sent := self._sent.poll():
-                if failed := next((each for each in sent if each.status), None):
-                    raise CompletionError(failed) from error
+                for each in sent:
+                    if each.status not in (Status.SUCCESS, Status.WR_FLUSH_ERR):
+                        raise CompletionError(each) from error
             if isinstance(error, CompletionError):
+                error.add_note("The first error was a peer's: its GPU or NIC has failed.")
                 raise
             peers = ", ".join(map(str, sorted({peer for peer, _ in arrivals})[:8]))
             raise DeadlineError(

@@ -7,6 +7,7 @@ of an all-gather multiplies how many it holds by the radix; a reduce-scatter run
 from __future__ import annotations
 
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -19,18 +20,18 @@ class CyclicSplit(Split):
     @property
     def spacing(self) -> int:
         """The round that moves the most then joins neighbours, which mostly share a switch."""
-        return self._holdings()[-1]
+        return self._rounds()[-1][0]
 
     def reduce_scatter(self, builder: Builder, base: Integers, out: Integers | None) -> Integers:
         name = f"reduce-scatter among {self.name}"
         work = builder.reserve(self.longest * self.level.size)
         for inside, outside, nbytes in self._arcs():
             builder.add("reorder", partial(self._copy, work + inside, base + outside, nbytes))
-        for held in reversed(self._holdings()):
-            whole, rest = divmod(min(self.level.size, held * self.level.radix) - held, held)
+        for held, then in reversed(self._rounds()):
+            whole, rest = divmod(then - held, held)
             slot = self.longest * held
             inbox = builder.reserve(slot * (whole + bool(rest)))
-            builder.add(name, partial(self._hand_on, held, work, inbox, slot))
+            builder.add(name, partial(self._hand_on, held, then, work, inbox, slot))
             if whole:
                 builder.add(name, partial(self._sum, held, work, inbox, whole, slot))
             if rest:
@@ -45,15 +46,17 @@ class CyclicSplit(Split):
         work = builder.reserve(self.longest * self.level.size)
         start, length = self.chunk(self.own)
         builder.add("copy", partial(self._copy, work, base + start, length))
-        for held in self._holdings():
-            builder.add(f"all-gather among {self.name}", partial(self._hand_back, held, work))
+        for held, then in self._rounds():
+            builder.add(f"all-gather among {self.name}", partial(self._hand_back, held, then, work))
         for inside, outside, nbytes in self._arcs():
             builder.add("reorder", partial(self._copy, base + outside, work + inside, nbytes))
 
-    def _holdings(self) -> list[int]:
-        """How many chunks a member holds before each round of an all-gather."""
-        size, radix = self.level.size, self.level.radix
-        return [radix**power for power in range(size.bit_length()) if radix**power < size]
+    def _rounds(self) -> list[tuple[int, int]]:
+        """How many chunks a member holds before and after each round of an all-gather."""
+        holdings = [self.level.size]
+        while holdings[0] > 1:
+            holdings.insert(0, -(-holdings[0] // self.level.radix))
+        return list(pairwise(holdings))
 
     def _span(self, first: Integers, count: Integers | int) -> Integers:
         """The bytes in `count` chunks, from the member `first` round the circle."""
@@ -71,20 +74,20 @@ class CyclicSplit(Split):
         before = self._span(first, self.own)
         return [(first, self.start(self.own), onward), (onward, self.start(first), before)]
 
-    def _partners(self, held: int) -> tuple[Integers, Integers]:
+    def _partners(self, held: int, then: int) -> tuple[Integers, Integers]:
         """How far round the circle each of a round's partners is, and the chunks that cross."""
-        apart = np.arange(held, min(self.level.size, held * self.level.radix), held)
-        return apart, np.minimum(held, self.level.size - apart)
+        apart = np.arange(held, then, held)
+        return apart, np.minimum(held, then - apart)
 
-    def _hand_on(self, held: int, work: int, inbox: int, slot: int) -> Step:
-        apart, count = self._partners(held)
+    def _hand_on(self, held: int, then: int, work: int, inbox: int, slot: int) -> Step:
+        apart, count = self._partners(held, then)
         member, read_at = self.own + apart, work + self._span(self.own, apart)
         write_at = inbox + np.arange(len(apart)) * slot
         nbytes = self._span(member, count)
         return Step(transfers(self.rank, self.peer(member), read_at, write_at, nbytes))
 
-    def _hand_back(self, held: int, work: int) -> Step:
-        apart, count = self._partners(held)
+    def _hand_back(self, held: int, then: int, work: int) -> Step:
+        apart, count = self._partners(held, then)
         member = self.own - apart
         write_at, nbytes = work + self._span(member, apart), self._span(self.own, count)
         return Step(transfers(self.rank, self.peer(member), work, write_at, nbytes))

@@ -123,3 +123,9 @@ def test_a_library_does_not_pay_for_where_a_piece_starts(capsys):
     line = "all_gather --sim s5000 --nodes 3 -b "
     aligned = time_us(capsys, line + "1073740800")
     assert time_us(capsys, line + "1G") == pytest.approx(aligned, rel=0.01)
+
+
+def test_a_prime_number_of_nodes_keeps_most_bytes_under_a_leaf(capsys):
+    line = "all_reduce --sim s5000 -b 1G --set fabric.nodes_per_leaf=16"
+    line += " --set fabric.oversubscription=4 --nodes "
+    assert time_us(capsys, line + "67") < 1.4 * time_us(capsys, line + "66")

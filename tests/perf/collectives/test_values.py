@@ -114,3 +114,24 @@ def test_a_dead_link_is_named_and_no_hang(operation, error, words):
     faults = [musasim.Fault("link_down", host=1)]
     with pytest.raises(error, match=words):
         musasim.run(lambda rank: check(rank, operation, None, 999), 2, sim="s5000", faults=faults)
+
+
+@pytest.mark.parametrize("microseconds", [20, 50, 80])
+@pytest.mark.parametrize(
+    ("fault", "per_host", "errors"),
+    [
+        ({"kind": "rank_dead", "rank": 1}, 2, "has ended"),
+        ({"kind": "gpu_lost", "host": 1}, 1, "the GPU is lost|first error was a peer's"),
+    ],
+)
+def test_a_fault_in_mid_step_shows_as_itself(fault, per_host, errors, microseconds):
+    def program(rank):
+        values = rank.device().upload(np.ones(1 << 18, np.float32))
+        with values, musasim.Collective(rank, "all_reduce", values, values) as total:
+            rank.sleep(1 - rank.now())
+            total.run()
+
+    faults = [musasim.Fault(at=1 + microseconds * 1e-6, **fault)]
+    with pytest.raises(musasim.MusasimError, match=errors) as caught:
+        musasim.run(program, 2, sim="s5000", ranks_per_host=per_host, faults=faults)
+    assert not isinstance(caught.value, musasim.CheckError)
