@@ -18,6 +18,7 @@ from musasim.hardware.rdma import Message, MessageCost, message_cost
 from musasim.hardware.topology import Topology
 from musasim.interface.verbs import FETCHES, RECEIVED
 
+SHORT_RUN = "fixed latencies (a short run)"
 ENDLESS = 10**12
 """The iterations to assume for a stream that runs by the clock."""
 
@@ -113,7 +114,8 @@ def stream_time(
 
     limit = max(candidates, key=candidates.__getitem__)
     lead = cost.doorbell + min(post, cost.pace)
-    return StreamTime(lead, candidates[limit], cost.outbound + cost.inbound, limit)
+    busy, tail = candidates[limit], cost.outbound + cost.inbound
+    return StreamTime(lead, busy, tail, SHORT_RUN if lead + tail > busy else limit)
 
 
 def ping_pong_time(topology: Topology, message: Message, cost: MessageCost) -> float:

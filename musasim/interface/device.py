@@ -65,6 +65,7 @@ class Device(Resource, ABC):
         self.properties = properties
         self.times_are_real = getattr(rank, "backend", None) == "hardware"
         """Whether timing two kernels tells which is the faster on hardware."""
+        self._default_stream: Stream | None = None
 
     def __str__(self) -> str:
         return f"GPU {self.ordinal} ({self.properties.name})"
@@ -98,10 +99,12 @@ class Device(Resource, ABC):
         whole = DeviceBuffer(self._open_ipc(handle.token))
         return whole[handle.offset : handle.offset + handle.nbytes]
 
-    @cached_property
+    @property
     def stream(self) -> Stream:
         """The default stream. Like any other, it is ordered with the rest by events alone."""
-        return self.create_stream()
+        if self._default_stream is None or self._default_stream.closed:
+            self._default_stream = self.create_stream()
+        return self._default_stream
 
     def create_stream(self) -> Stream:
         self._require_open()
@@ -113,6 +116,9 @@ class Device(Resource, ABC):
 
     def load(self, *kernels: Kernel) -> None:
         """Compile kernels now, side by side, so that no launch has to."""
+        self._require_open()
+        for kernel in kernels:
+            require_type("each argument of load", kernel, Kernel)
 
     @cached_property
     def blas(self) -> Blas | None:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from musasim.sim.rank import SimRank
 
 # The driver's own error numbers.
-OUT_OF_MEMORY, DEVICE_UNAVAILABLE, INVALID_CONTEXT = 2, 46, 201
+OUT_OF_MEMORY, DEVICE_UNAVAILABLE = 2, 46
 
 
 class SimDevice(Device):
@@ -119,7 +119,7 @@ class SimDevice(Device):
                 "elsewhere. Simulated ranks share a host with ranks_per_host"
             )
         if owner.device.rank is self.rank:
-            raise DeviceError("an IPC handle is for other ranks; use the buffer", INVALID_CONTEXT)
+            raise UsageError("a rank cannot open its own IPC handle; use the buffer itself")
         return SimDeviceAllocation(self, owner.storage, mapped=True)
 
     def _create_stream(self) -> SimStream:

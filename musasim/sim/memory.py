@@ -69,9 +69,11 @@ class SimDeviceAllocation(DeviceAllocation):
         device = self.device
         device.drain()
         if not self.mapped:
-            device.world.exported.pop(self.address, None)
+            was_shared = device.world.exported.pop(self.address, None)
             device.world.memory_in_use[device.number] -= self.nbytes
-            self.storage.free(user_line())
+            # A rank that dies could not warn those who map its memory, so that is not their fault.
+            if not (was_shared and device.rank.task.killed):
+                self.storage.free(user_line())
 
 
 def locate(buffer: Buffer, line: str | None = None) -> tuple[Storage, int, int]:

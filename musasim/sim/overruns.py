@@ -24,17 +24,23 @@ class _Watched(np.ndarray[Any, Any]):
         return array[()] if return_scalar else array
 
     def _plain_for(self, key: Any) -> NDArray[Any]:
-        if isinstance(key, slice) and not key.start and key.stop in self.counts:
-            raise IndexError(f"it takes {key.stop} values of a buffer that holds {len(self)}")
+        if isinstance(key, slice) and key.start is key.step is None and key.stop in self.counts:
+            raise IndexError(
+                f"[:{key.stop}] of a buffer that holds {len(self)} values. If the kernel stops at "
+                "the end by itself, write [:min(n, len(x))]"
+            )
         return self.view(np.ndarray)
 
 
 def watched(arguments: Sequence[Any]) -> list[Any]:
-    """A twin's arguments. A buffer refuses `[:n]` where n is one of them, and too large."""
+    """A twin's arguments. A buffer refuses `[:n]` where n is one of them, and too large.
+
+    If another is the buffer's length, the kernel knows where to stop.
+    """
     counts = [int(each) for each in arguments if isinstance(each, int | np.integer)]
     largest, values = max(counts, default=0), list(arguments)
     for index, value in enumerate(arguments):
-        if isinstance(value, np.ndarray) and len(value) < largest:
+        if isinstance(value, np.ndarray) and len(value) < largest and len(value) not in counts:
             values[index] = value.view(_Watched)
             values[index].counts = [count for count in counts if count > len(value)]
     return values

@@ -66,6 +66,7 @@ class SimGraph(Graph):
 
     def launch(self) -> None:
         self._require_open()
+        self._stream._require_live_work("launch a graph")
         for step in self._steps:
             for use in step.uses:
                 use.buffer._allocation._require_open()

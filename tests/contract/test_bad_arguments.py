@@ -61,12 +61,27 @@ def test_a_devices_calls(device):
         lambda: device.upload(None),
         lambda: device.upload([[1], [1, 2]]),
         lambda: device.open_ipc(b"token"),
+        lambda: device.open_ipc(buffer.ipc_handle()),
+        lambda: device.load([Kernel("k", [], "", print)]),
         lambda: buffer.read("U"),
         lambda: stream.launch("name", buffer, grid=1, block=1),
         lambda: stream.launch(Kernel("k", [np.float32], "", print), buffer, grid=1, block=1),
         lambda: stream.wait(None),
         lambda: stream.record().seconds_since(0.0),
     )
+
+
+def test_a_graph_cannot_be_captured_again(device):
+    stream, buffer = device.stream, device.alloc(8)
+    graph = stream.capture(lambda: stream.fill(buffer, 1))
+    assert_refused(lambda: stream.capture(graph.launch))
+
+
+def test_closing_the_default_stream_leaves_the_device_usable(device):
+    buffer = device.alloc(2)
+    with device.stream as stream:
+        stream.fill(buffer, 7)
+    assert buffer.read(np.uint8).tolist() == [7, 7]
 
 
 def test_events_of_two_gpus_share_no_clock(device, other_device):

@@ -380,3 +380,14 @@ def test_a_buffer_shorter_than_a_count_is_an_ordinary_array():
         total = gpu.upload(np.ones(1, F32))
         gpu.stream.launch(kernel, total, ones(gpu), 16, **ONE)
         assert total.read(F32) == [34]
+
+
+@pytest.mark.parametrize(
+    ("twin", "n"), [(lambda x, n, tile: x[0:tile].fill(1), 9), (lambda x, n, k: x[:k].fill(1), 16)]
+)
+def test_a_tile_or_a_bound_past_the_end_is_no_overrun(twin, n):
+    kernel = Kernel("set", [Out(F32), Scalar(np.int32), Scalar(np.int32)], "", twin)
+    with musasim.open(sim="s5000") as rank:
+        buffer = rank.device().alloc(64)
+        rank.device().stream.launch(kernel, buffer, n, 256, **ONE)
+        assert buffer.read(F32).all()

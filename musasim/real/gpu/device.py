@@ -71,7 +71,7 @@ class DriverDevice(Device):
             self.context.call("CtxSynchronize")
 
     def load(self, *kernels: Kernel) -> None:
-        self._require_open()
+        super().load(*kernels)
         self.modules.load(kernel for kernel in kernels if not isinstance(kernel, BlasKernel))
 
     def connect(self, peer: DriverDevice) -> None:
