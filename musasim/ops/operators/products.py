@@ -190,14 +190,14 @@ def matmul(
 ) -> Operand:
     """As NumPy's. Bytes give int32, and may have zero points: by row of `a`, by column of `b`."""
     a, b = as_operand(a), as_operand(b)
-    dtype = _product_type("matmul", a, b, a_zero_point, b_zero_point)
+    a_zero, b_zero = _zero_point("matmul", a_zero_point, a), _zero_point("matmul", b_zero_point, b)
+    dtype = _product_type("matmul", a, b)
     require_rank("a factor", a, 1, MOST_AXES)
     require_rank("a factor", b, 1, MOST_AXES)
     rows = unsqueeze(a, 0) if a.ndim == 1 else a
     columns = unsqueeze(b, 1) if b.ndim == 1 else b
     _require_same_depth(rows, columns)
-    a_zero = None if a_zero_point is None else by_row(typed_as(a_zero_point, a.dtype))
-    b_zero = None if b_zero_point is None else typed_as(b_zero_point, b.dtype)
+    a_zero = None if a_zero is None else by_row(a_zero)
     require_broadcasts_to("a's zero point", a_zero, (*rows.shape[:-1], 1))
     require_broadcasts_to("b's zero point", b_zero, (*columns.shape[:-2], 1, columns.shape[-1]))
     product = MATMUL.result(rows, columns, a_zero, b_zero, epilogue=epilogue_for(dtype))
@@ -258,11 +258,12 @@ def conv(
 ) -> Operand:
     """x is [N, C, ...] and w [O, C / group, ...]. Bytes give int32, and may have zero points."""
     x, w = as_operand(x), as_operand(w)
-    dtype = _product_type("conv", x, w, x_zero_point, w_zero_point)
+    x_zero, w_zero = _zero_point("conv", x_zero_point, x), _zero_point("conv", w_zero_point, w)
+    dtype = _product_type("conv", x, w)
     _require_filters(x, w, group, transposed=False)
     window = slide(x.shape[2:], w.shape[2:], strides, pads, dilations, auto_pad)
-    x_zero = None if x_zero_point is None else reshape(typed_as(x_zero_point, x.dtype), ())
-    w_zero = None if w_zero_point is None else reshape(typed_as(w_zero_point, w.dtype), (-1,))
+    x_zero = None if x_zero is None else reshape(x_zero, ())
+    w_zero = None if w_zero is None else reshape(w_zero, (-1,))
     require_broadcasts_to("the weights' zero point", w_zero, w.shape[:1])
     extras = _bias(bias, w.shape[0], x.ndim, dtype)
     epilogue = epilogue_for(dtype, bool(extras))
@@ -284,7 +285,7 @@ def conv_transpose(
 ) -> Operand:
     """x is [N, C, ...] and w [C, O / group, ...]. Given `output_shape`, the pads follow from it."""
     x, w = as_operand(x), as_operand(w)
-    dtype = _product_type("conv_transpose", x, w, None, None)
+    dtype = _product_type("conv_transpose", x, w)
     require_choice("auto_pad", auto_pad or "NOTSET", AUTO_PADS)
     _require_filters(x, w, group, transposed=True)
     rank = x.ndim - 2
@@ -315,16 +316,15 @@ def _times(term: Expr, factor: float) -> Expr:
     return term if factor == 1 else term * factor
 
 
-def _product_type(
-    what: str, a: Operand, b: Operand, a_zero: OperandLike | None, b_zero: OperandLike | None
-) -> DType:
-    for factor, zero in ((a, a_zero), (b, b_zero)):
-        if zero is not None and (
-            factor.dtype not in BYTES or typed_as(zero, factor.dtype).dtype != factor.dtype
-        ):
-            raise UsageError(
-                f"a zero point of {what} has its factor's type, which is int8 or uint8"
-            )
+def _zero_point(what: str, given: OperandLike | None, factor: Operand) -> Operand | None:
+    if given is None:
+        return None
+    if factor.dtype not in BYTES or (zero := typed_as(given, factor.dtype)).dtype != factor.dtype:
+        raise UsageError(f"a zero point of {what} has its factor's type, which is int8 or uint8")
+    return zero
+
+
+def _product_type(what: str, a: Operand, b: Operand) -> DType:
     if a.dtype in BYTES and b.dtype in BYTES:
         return INT32
     require_numbers(what, a)
