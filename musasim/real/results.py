@@ -47,6 +47,9 @@ def _array(data: bytes, dtype: str, shape: tuple[int, ...] | None) -> Any:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, enum.Enum):
+            # Debian 12's Python 3.11.2 would pickle a call of getattr, which could reach anything.
+            return type(value), (value.value,)
         # NumPy's own pickles can build arrays of pointers out of bytes.
         if not isinstance(value, np.ndarray | np.generic):
             return NotImplemented

@@ -159,6 +159,11 @@ def test_results_hold_data_and_nothing_that_runs():
         results.loads(pickle.dumps(os.getpid))
 
 
+def test_an_enum_crosses_whichever_way_this_python_pickles_it(monkeypatch):
+    monkeypatch.setattr(Colour, "__reduce_ex__", lambda each, _: (getattr, (Colour, each.name)))
+    assert results.loads(results.dumps(Colour.RED)) is Colour.RED
+
+
 def test_under_a_real_mpirun(tmp_path):
     if not shutil.which("mpirun"):
         unavailable("this needs mpirun (openmpi-bin)")
