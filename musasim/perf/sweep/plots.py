@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -68,8 +69,10 @@ def _draw(results: Results, samples: Sequence[Sample], along: str, across: str |
         axes = figure.subplots()
         drawn = []
         for line, marker in zip(lines, _MARKERS, strict=False):
-            places = [position[sample.settings[along]] for sample in line]
-            drawn += axes.plot(places, [s.value for s in line], marker=marker, fillstyle="none")
+            found = {sample.settings[along]: sample.value for sample in line}
+            # NaN breaks the line, which would otherwise suggest a result at a failed point.
+            values = [found.get(tick, math.nan) for tick in ticks]
+            drawn += axes.plot(values, marker=marker, fillstyle="none")
         named = _thinned(ticks, _MOST_TICKS)
         labels = [_short(tick) for tick in named]
         is_crowded = sum(map(len, labels)) > 40

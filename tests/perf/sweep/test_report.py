@@ -9,6 +9,7 @@ import pytest
 from musasim.perf.spreadsheet import to_csv
 from musasim.perf.sweep.analysis import Results
 from musasim.perf.sweep.plan import Axis, Plan
+from musasim.perf.sweep.plots import plots
 from musasim.perf.sweep.point import Outcome
 from musasim.perf.sweep.report import PLOT_ADVICE, headline, render
 
@@ -92,6 +93,25 @@ def test_labels_stay_text_and_the_page_stands_alone(label):
     svg = base64.b64decode(source.removeprefix("data:image/svg+xml;base64,"))
     assert label in ElementTree.fromstring(svg).itertext()
     assert to_csv(results.records).count("'=") == to_csv(results.records).count(label[:3]) == 4
+
+
+@pytest.mark.parametrize(
+    ("middle", "strokes"),
+    [
+        (Outcome(rows=[{"speed": 3}]), "MLLLL"),
+        (Outcome(error="exit status 1"), "MLML"),
+        (Outcome(rows=[{"other": 3}]), "MLML"),
+        (None, "MLML"),
+    ],
+    ids=["ok", "failed", "without the metric", "not run"],
+)
+def test_a_line_breaks_at_a_point_without_a_result(middle, strokes):
+    whole = results_of({"n": [1, 2, 3, 4, 5]}, lambda n: [{"speed": n}])
+    outcomes = [middle if point["n"] == 3 else outcome for point, outcome in whole.points]
+    (plot,) = plots(Results(whole.plan, outcomes))
+    paths = ElementTree.fromstring(plot.svg).iterfind(".//{*}path[@clip-path]")
+    (line,) = [path for path in paths if "stroke-opacity" not in path.get("style")]
+    assert "".join(filter(str.isalpha, line.get("d"))) == strokes
 
 
 def test_without_matplotlib_the_rest_of_the_report_stands(monkeypatch):
