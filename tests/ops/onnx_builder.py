@@ -4,6 +4,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from tests.support import require_reference
+
 
 class Builder:
     """`g.Relu(x)` adds a node and gives its output's name. Arrays and numbers become weights."""
@@ -52,6 +54,7 @@ class Builder:
 
 
 def onnxruntime_session(model, *, optimised=False, threads=1):
+    require_reference("onnxruntime")
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

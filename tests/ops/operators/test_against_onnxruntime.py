@@ -8,9 +8,13 @@ from hypothesis import HealthCheck, given, reject, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from onnx import helper
-from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 from tests.ops.onnx_builder import Builder, by_onnxruntime
+from tests.support import require_reference
+
+require_reference("onnxruntime")
+
+from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors  # noqa: E402
 
 FLOATS = (np.float32, np.float16, np.float64)
 WIDE_INTEGERS = (np.int32, np.int64)

@@ -22,6 +22,10 @@ def job(source, mnn, inputs, outputs, *options):
 
 def convert_and_run(*jobs):
     """Each job's outputs, by name."""
+    # Not at the top: the child runs this file from outside the tests' package.
+    from tests.support import require_reference
+
+    require_reference("MNN")
     command = [sys.executable, __file__]
     done = subprocess.run(command, input=json.dumps(jobs).encode(), capture_output=True)
     assert done.returncode == 0, (done.stdout[-2000:] + done.stderr[-2000:]).decode("latin-1")
