@@ -21,6 +21,16 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+# Told by their bytes: the zeros in a header would pass for UTF-16.
+_NOT_TEXT = {
+    b"\x1f\x8b": "is compressed; unpack it with `gunzip`",
+    b"BZh9": "is compressed; unpack it with `bunzip2`",
+    b"\xfd7zXZ": "is compressed; unpack it with `unxz`",
+    b"\x28\xb5\x2f\xfd": "is compressed; unpack it with `unzstd`",
+    b"PK\x03\x04": "is a zip archive or a workbook; unpack it, or save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "is an Office document; save it as CSV or plain text",
+    b"%PDF": "is a PDF; copy its text into a file",
+}
 
 
 def read_text(path: str | os.PathLike[str], limit: int) -> str:
@@ -30,6 +40,9 @@ def read_text(path: str | os.PathLike[str], limit: int) -> str:
             data = file.read(limit + 1)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    for start, advice in _NOT_TEXT.items():
+        if data.startswith(start):
+            raise UsageError(f"{path} {advice}")
     if len(data) > limit:
         raise UsageError(f"{path} is larger than the limit of {limit >> 20} MiB")
     return decode(data)

@@ -1,6 +1,11 @@
+import bz2
+import gzip
+import io
+import lzma
 import os
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
@@ -34,6 +39,30 @@ def test_errors_name_the_file(tmp_path):
     (tmp_path / "large").write_bytes(bytes(2 << 20))
     with pytest.raises(UsageError, match="limit of 1 MiB"):
         read_text(tmp_path / "large", 1 << 20)
+
+
+def zipped(data):
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        archive.writestr("log", data)
+    return packed.getvalue()
+
+
+@pytest.mark.parametrize("content", [b"log", bytes(range(256)) * 9], ids=["short", "long"])
+@pytest.mark.parametrize(
+    ("pack", "mend"),
+    [
+        (lambda data: gzip.compress(data, mtime=0), "gunzip"),
+        (lambda data: gzip.compress(data, mtime=1_700_000_001), "gunzip"),
+        (bz2.compress, "bunzip2"),
+        (lzma.compress, "unxz"),
+        (zipped, "zip archive"),
+    ],
+)
+def test_a_packed_file_is_named_whatever_its_header_holds(tmp_path, pack, mend, content):
+    (tmp_path / "log").write_bytes(pack(content))
+    with pytest.raises(UsageError, match=mend):
+        read_text(tmp_path / "log", 1 << 20)
 
 
 @pytest.mark.parametrize("stream", ["stdout", "stderr"])

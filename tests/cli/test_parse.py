@@ -44,6 +44,7 @@ def test_simulated_rows_stay_marked_through_a_pipe_and_csv(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [(b"", "no results"), (gzip.compress(b"log"), "compressed"), (None, "No such")],
+    ids=["empty", "compressed", "missing"],
 )
 def test_an_unusable_file(tmp_path, capsys, data, cause):
     if data is not None:

@@ -39,11 +39,6 @@ _SIMULATED = re.compile(
     r"|PSN 0xf1c710"
 )
 _RESULTS_INSIDE = re.compile(r"#bytes|algbw|test_info|\d \d+ +\d+\.\d\d +\d+\.\d\d")
-_PACKED = {
-    "\x1f\u2039": "is compressed; unpack it, or pipe it in with `zcat FILE | musasim parse -`",
-    "PK\x03\x04": "is a zip archive or a workbook; unpack it, or save the sheet as CSV",
-    "%PDF": "is a PDF; copy the log's text into a file",
-}
 
 
 def read(paths: Iterable[str | os.PathLike[str]], facts: Facts | None = None) -> Reading:
@@ -63,9 +58,6 @@ def read(paths: Iterable[str | os.PathLike[str]], facts: Facts | None = None) ->
 def read_text(text: str, name: str, facts: Facts | None = None) -> Reading:
     """The same for one file's text."""
     facts = facts or Facts()
-    for start, advice in _PACKED.items():
-        if text.startswith(start):
-            raise UsageError(f"{name} {advice}")
     text = lines.without_colour(text)
     raw_lines = text.split("\n")
     if header := tables.find_header(raw_lines, name):
