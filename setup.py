@@ -1,8 +1,17 @@
 """Builds the native loop. Everything else is in pyproject.toml."""
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 NATIVE = "musasim/real/native"
+
+
+class BuildUnderOneName(build_ext):
+    """The loader opens the library by name, to which Python 3.15 would add the platform."""
+
+    def get_ext_filename(self, fullname: str) -> str:
+        return f"{fullname.replace('.', '/')}.abi3.so"
+
 
 setup(
     ext_modules=[
@@ -18,5 +27,6 @@ setup(
             optional=True,
         )
     ],
+    cmdclass={"build_ext": BuildUnderOneName},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

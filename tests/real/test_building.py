@@ -13,10 +13,11 @@ from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
 LOOP = "musasim/real/native/_loop.abi3.so"
+AS_PYTHON_3_15 = "import sysconfig; sysconfig.get_config_vars()['SOABI_PLATFORM'] = 'any-linux'"
 
 
 def build(kind, source, **environment):
-    script = f"from setuptools import build_meta; build_meta.build_{kind}('dist')"
+    script = f"{AS_PYTHON_3_15}; from setuptools import build_meta as b; b.build_{kind}('dist')"
     command = [sys.executable, "-c", script]
     subprocess.run(command, cwd=source, env=os.environ | environment, check=True)
     (made,) = (source / "dist").iterdir()

@@ -121,6 +121,7 @@ def test_ctrl_c_ends_a_pattern_and_leaves_nothing_running(lane, kind):
             else:
                 lane.qp.nic.ping_pong(PingPongPattern(op=Op.READ, size=8, lane=lane, duration=600))
     finally:
+        timer.cancel()
         timer.join()
     # Python's timer thread may outlive its join by a moment.
     assert np.all(np.subtract(threads_and_descriptors(), before) <= [1, 0])
