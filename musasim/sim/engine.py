@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from heapq import heappush
 from operator import attrgetter
 from typing import Any, NoReturn
@@ -19,10 +19,23 @@ from musasim.trace import Trace
 NORMAL, LAST = 1, 2
 """Priorities among events at one time."""
 _MOST_REPORTED = 16
+_FRAMES_THAT_NUMPY_WALKS = 10
 
 
 class Killed(BaseException):
     """Unwinds a task that must stop. It is no Exception, so that programs do not catch it."""
+
+
+def call_beneath_c_frames(function: Callable[[Any], None], argument: object) -> None:
+    """How a task's greenlet starts.
+
+    Before it reuses a large temporary, NumPy calls backtrace(), which can crash in the stale stack
+    beyond a greenlet's first frame. Python's calls add no C frames, but each nested map adds one.
+    """
+    nested: Iterator[object] = map(function, [argument])
+    for _ in range(_FRAMES_THAT_NUMPY_WALKS):
+        nested = map(id, nested)
+    next(nested)
 
 
 class Timer(simpy.Event):

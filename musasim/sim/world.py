@@ -21,7 +21,7 @@ from musasim.interface.errors import OutOfMemoryError, require_range, user_line
 from musasim.interface.rank import Rank
 from musasim.sim.barrier import Barrier
 from musasim.sim.directory import Directory
-from musasim.sim.engine import Engine, Killed
+from musasim.sim.engine import Engine, Killed, call_beneath_c_frames
 from musasim.sim.faults import Faults
 from musasim.sim.memory import PAGE, SimDeviceAllocation
 from musasim.sim.network import Network
@@ -100,8 +100,8 @@ class World:
                         error.add_note(f"This happened on {rank}.")
 
         for rank in self.ranks:
-            rank.task.greenlet = greenlet(main)
-            rank.task.greenlet.switch(rank)
+            rank.task.greenlet = greenlet(call_beneath_c_frames)
+            rank.task.greenlet.switch(main, rank)
             self.engine.ready.append(rank.task)
         with self._whole_run():
             try:

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 import time
 from collections import defaultdict
 from itertools import pairwise
@@ -99,6 +101,24 @@ def test_more_ranks_can_wait_than_pythons_stack_is_deep():
         return rank.index
 
     assert musasim.run(program, 1200, sim="s5000", ranks_per_host=8) == list(range(1200))
+
+
+WALK_THE_C_STACK = """
+import ctypes, musasim
+
+def walk(rank):
+    frames, libc = (ctypes.c_void_p * 15)(), ctypes.CDLL(None)
+    libc.backtrace_symbols_fd(frames, libc.backtrace(frames, len(frames)), 1)
+
+musasim.run(walk, sim="s5000")
+"""
+
+
+def test_numpys_walk_of_the_c_stack_stays_in_the_ranks_own_frames():
+    # NumPy's ten frames, and five more for ctypes.
+    frames = subprocess.check_output([sys.executable, "-c", WALK_THE_C_STACK], text=True)
+    assert len(frames.splitlines()) == 15
+    assert "_greenlet" not in frames
 
 
 def test_a_kernel_reaches_a_peers_memory_at_the_speed_of_a_copy():
