@@ -71,6 +71,8 @@ def test_the_doctor_follows_both_routes_to_the_end(outputs):
 
 
 def test_pyverbs_is_used_where_it_imports_and_agrees(outputs):
+    if not any(DEBIAN_PYVERBS.glob(f"device.{sys.implementation.cache_tag}-*.so")):
+        unavailable("Debian's pyverbs is built for another Python")
     ours, theirs = findings(outputs("doctor")), findings(outputs("pyverbs"))
     assert "queried by libibverbs" in ours["nic", "rxe0"]["text"]
     assert "queried by pyverbs" in theirs["nic", "rxe0"]["text"]

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.ops.test_selftest import emulated
+from tests.support import require_reference
 
 # One case of each kernel. Every index is 64-bit, and a grid that may loop is one block.
 AS_IF_HUGE = """
@@ -32,6 +33,7 @@ def test_long_indices():
 @pytest.mark.slow
 @pytest.mark.parametrize("warp_size", [32, 128])
 def test_planned_models_agree_with_onnxruntime(warp_size):
+    require_reference("onnxruntime")
     chosen = "hardware and ((two_launches and pytorch) or (recoded and None-uint8))"
     tests = "tests/ops/passes/test_attention_and_layout.py"
     assert "2 passed" in emulated(warp_size, "-m", "pytest", "-q", tests, "-k", chosen)
