@@ -1,7 +1,8 @@
 """Our tools against the installed perftest, both on a verbs library that completes at once.
 
 Only the tools' own cost is left. Targets: a message rate of 0.97 times theirs or more, and a mean
-latency of 1.03 times or less. Each figure is the best of interleaved runs.
+latency of 1.03 times or less. Each figure is the median of interleaved rounds: a run lasts
+milliseconds, and a shared core's speed can change by half between runs, so the best would be luck.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 import stub_verbs
 
@@ -90,12 +92,12 @@ def ours(case, stub):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("cases", nargs="*", default=CASES, help="a tool with its options, quoted")
     arguments = parser.parse_args()
     seconds_per_cycle = CycleClock().seconds_per_cycle()
     missed = False
-    print(f"{'':40}{'ours':>8}{'perftest':>10}{'':6}{'ratio':>6}")
+    print(f"{'':40}{'ours':>8}{'perftest':>10}{'':6}{'ratio':>6}  single rounds")
     with tempfile.TemporaryDirectory() as folder:
         stub = stub_verbs.build(folder)
         for case in arguments.cases:
@@ -104,13 +106,14 @@ def main():
                 (ours(case, stub), theirs(case, stub, seconds_per_cycle))
                 for _ in range(arguments.rounds)
             ]
-            our_best, their_best = map(min if latency else max, zip(*runs, strict=True))
-            ratio = our_best / their_best
+            our_usual, their_usual = map(median, zip(*runs, strict=True))
+            ratios = [our / their for our, their in runs]
+            ratio = median(ratios)
             met = ratio <= MOST_LATENCY if latency else ratio >= LEAST_RATE
             missed |= not met
             print(
-                f"{case:40}{our_best:8.2f}{their_best:10.2f} {'ns' if latency else 'Mpps':5}"
-                f"{ratio:6.2f}{'' if met else '  MISSED'}",
+                f"{case:40}{our_usual:8.2f}{their_usual:10.2f} {'ns' if latency else 'Mpps':5}"
+                f"{ratio:6.2f}  {min(ratios):.2f} to {max(ratios):.2f}{'' if met else '  MISSED'}",
                 flush=True,
             )
     return int(missed)
