@@ -1,7 +1,6 @@
-import bz2
 import gzip
+import importlib
 import io
-import lzma
 import os
 import subprocess
 import sys
@@ -11,6 +10,7 @@ import pytest
 
 from musasim import UsageError
 from musasim.files import read_text, replacing, require_writable, write_text
+from tests.support import unavailable
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
@@ -41,6 +41,13 @@ def test_errors_name_the_file(tmp_path):
         read_text(tmp_path / "large", 1 << 20)
 
 
+def optional(module):
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        unavailable(f"this Python was built without {module}")
+
+
 def zipped(data):
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
@@ -54,8 +61,8 @@ def zipped(data):
     [
         (lambda data: gzip.compress(data, mtime=0), "gunzip"),
         (lambda data: gzip.compress(data, mtime=1_700_000_001), "gunzip"),
-        (bz2.compress, "bunzip2"),
-        (lzma.compress, "unxz"),
+        (lambda data: optional("bz2").compress(data), "bunzip2"),
+        (lambda data: optional("lzma").compress(data), "unxz"),
         (zipped, "zip archive"),
     ],
 )
