@@ -24,6 +24,8 @@ from musasim.ops.kernels.source import DIVISOR, Definition, record, struct
 from musasim.ops.tensor import Tensor
 
 LINES = struct(count=INT64, length=INT64, span=INT64, inner=DIVISOR, parts=DIVISOR)
+IMPLEMENTATION = "musasim-lines"
+"""A team's lanes wait for each other, which costs more than streaming does."""
 LARGEST_TEAM = 1024
 # The loads that a lane has in flight; narrow ones take twice as many to keep the memory busy.
 IN_FLIGHT = 4
@@ -103,6 +105,8 @@ def share_out(
     widest = 4 * COLUMNS_TOGETHER if narrow else COLUMNS_TOGETHER
     together = 1 if rows else min(next_power_of_two(inner // pack), widest)
     spare = device.processors * device.threads_per_processor // (2 * count)
+    # Lanes come in powers of two, and rounding this up would take more than there are.
+    spare = next_power_of_two(spare + 1) // 2
     ragged = pack if rows and length % pack else 0
     wanted = max(ceil_div(steps, loads), min(steps, spare, THREADS), 2 * ragged)
     lanes = min(next_power_of_two(wanted), most_threads // together)

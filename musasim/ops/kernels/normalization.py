@@ -23,6 +23,7 @@ from musasim.ops.kernels.layout import (
     require_like,
 )
 from musasim.ops.kernels.lines import (
+    IMPLEMENTATION,
     LARGEST_TEAM,
     LINES,
     Style,
@@ -181,6 +182,7 @@ def _softmax_kernel(dtype: DType, log: bool, passes: _Passes) -> Kernel:
             bytes=(1 + passes.reads(2)) * x.nbytes,
             operations=14 * (x.nbytes // dtype.itemsize),
             precision=precision_of(dtype),
+            implementation=IMPLEMENTATION,
         )
 
     text = source(
@@ -226,6 +228,7 @@ def _layer_norm_kernel(norm: _Norm, passes: _Passes) -> Kernel:
             bytes=once + passes.reads(3 - norm.rms) * (1 + norm.residual) * x.nbytes,
             operations=8 * (x.nbytes // norm.dtype.itemsize),
             precision=precision_of(wide),
+            implementation=IMPLEMENTATION,
         )
 
     text = source(

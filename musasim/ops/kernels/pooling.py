@@ -195,6 +195,7 @@ def _kernel(
             bytes=out.nbytes + x.nbytes + (indices.nbytes if has_indices else 0),
             operations=2 * int(window["count"]) * math.prod(window["taps"].tolist()),
             precision=precision_of(dtype),
+            implementation="musasim-pool",
         )
 
     limits = {

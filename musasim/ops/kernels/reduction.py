@@ -37,7 +37,16 @@ from musasim.ops.kernels.layout import (
     precision_of,
     require_like,
 )
-from musasim.ops.kernels.lines import LINES, Style, Teams, as_lines, parts_of, row_pack, share_out
+from musasim.ops.kernels.lines import (
+    IMPLEMENTATION,
+    LINES,
+    Style,
+    Teams,
+    as_lines,
+    parts_of,
+    row_pack,
+    share_out,
+)
 from musasim.ops.kernels.movement import fill
 from musasim.ops.kernels.source import source
 from musasim.ops.tensor import Tensor
@@ -187,7 +196,10 @@ def _reduce_kernel(prepare: Expr, join: str, finish: Expr, pack: int, style: Sty
     def cost(out: Any, x: Any, *_: Any) -> Cost:
         operations = (prepare.operations + 1) * (x.nbytes // dtype.itemsize)
         return Cost(
-            bytes=out.nbytes + x.nbytes, operations=operations, precision=precision_of(total)
+            bytes=out.nbytes + x.nbytes,
+            operations=operations,
+            precision=precision_of(total),
+            implementation=IMPLEMENTATION,
         )
 
     text = source(
@@ -224,7 +236,12 @@ def _scan_kernel(dtype: DType, style: Style) -> Kernel:
 
     def cost(out: Any, x: Any, *_: Any) -> Cost:
         operations = 4 * (x.nbytes // dtype.itemsize)
-        return Cost(bytes=2 * x.nbytes, operations=operations, precision=precision_of(total))
+        return Cost(
+            bytes=2 * x.nbytes,
+            operations=operations,
+            precision=precision_of(total),
+            implementation=IMPLEMENTATION,
+        )
 
     text = source("scan.mu", "", T=dtype, Total=total, RUN=RUN, **style.definitions())
     params = [Out(dtype), In(dtype), In(total), Scalar(BOOL), Scalar(BOOL), Scalar(LINES)]

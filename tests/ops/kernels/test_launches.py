@@ -11,6 +11,7 @@ from musasim.ops import kernels
 from musasim.ops.context import EagerContext
 from musasim.ops.kernels import View
 from musasim.ops.kernels.expr import operand
+from musasim.ops.kernels.lines import share_out
 
 
 class Counting(EagerContext):
@@ -86,3 +87,12 @@ def test_small_launches_share_their_kernels(ctx):
         for _, function, *args in works(ctx, *shape):
             function(ctx, *args)
     assert len({kernel for kernel, _, _ in ctx.launches}) <= 10
+
+
+@pytest.mark.parametrize("count", [1024, 2048, 4096])
+def test_short_rows_take_no_more_than_the_spare_lanes(count):
+    with musasim.open(sim="h200") as rank:
+        chip = rank.device().properties
+    lanes = share_out(chip, (count, 1024, 1), pack=8).lanes
+    spare = chip.processors * chip.threads_per_processor // 2
+    assert spare / 2 < count * lanes <= spare
