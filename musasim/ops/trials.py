@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import math
 from collections.abc import Callable
@@ -27,14 +28,14 @@ from musasim.ops.dtypes import BOOL, FLOAT32, UINT8, is_float
 from musasim.ops.kernels.expr import Expr, apply, cast, operand
 from musasim.ops.kernels.layout import View
 from musasim.ops.tensor import STORAGE_ALIGNMENT, Storage, Tensor
+from musasim.ops.timing import elapsed, seconds_each
 
 # A prime, so that the pattern lines up with no tile.
 PATTERN_LENGTH = 65521
 POISON = 0x7B
 TOLERANCES = {2: 3e-2, 4: 1e-3, 8: 1e-3}
-TIMED_SECONDS = 5e-4
+TIMED_SECONDS = 2e-3
 MOST_REPEATS = 20
-ROUNDS = 3
 
 
 class Tunable(Protocol):
@@ -163,27 +164,13 @@ class Trials(Generic[Problem]):
         return not any_wrong.numpy()
 
     def time(self, run: Run) -> float:
-        once = self._seconds(lambda: run.replay(self._ctx))
+        work = functools.partial(run.replay, self._ctx)
+        # The host's time is in this, which for small kernels is nearly all of it.
+        once = elapsed(self._stream, work)
         if once > TIMED_SECONDS * MOST_REPEATS:
             return once
         repeats = max(1, min(MOST_REPEATS, int(TIMED_SECONDS / max(once, 1e-9))))
-
-        def work() -> None:
-            run.replay(self._ctx, repeats)
-
-        # Python launches more slowly than small kernels run, so a graph is timed where one can be.
-        with ExitStack() as stack:
-            try:
-                timed = stack.enter_context(self._stream.capture(work)).launch
-            except (UnsupportedError, DeviceError):
-                timed = work
-            return min(self._seconds(timed) for _ in range(ROUNDS)) / repeats
-
-    def _seconds(self, work: Callable[[], object]) -> float:
-        with self._stream.record() as start:
-            work()
-            with self._stream.record() as end:
-                return end.seconds_since(start)
+        return seconds_each(self._stream, work, repeats)
 
     def _run_once(self, run: Run) -> None:
         assert self._out.buffer

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
+import musasim
 from musasim import CompileError, Cost, In, Kernel, Out, UnsupportedError
 from musasim.ops import tuning
 from musasim.ops.context import EagerContext
@@ -33,11 +34,12 @@ def one_nan(x, out):
     out[7] = np.nan
 
 
-def candidate(name, megabytes, twin=doubled, plain=False):
+def candidate(name, megabytes, twin=doubled, plain=False, launches=1):
     kernel = Kernel(name, [In("f4"), Out("f4")], "", twin, Cost(bytes=megabytes << 20))
 
     def queue(ctx, problem):
-        ctx.launch(kernel, problem.x.tensor, problem.out.tensor, grid=1, block=1)
+        for _ in range(launches):
+            ctx.launch(kernel, problem.x.tensor, problem.out.tensor, grid=1, block=1)
 
     return Candidate(name, queue, plain)
 
@@ -87,6 +89,17 @@ def test_a_candidate_that_does_not_compile_is_dropped(ctx, monkeypatch, timed):
     ctx.device.times_are_real = timed
     refuse_to_compile(ctx.device, "broken", monkeypatch)
     assert choose(ctx, doubling(ctx), [candidate("broken", 1), FAST, SLOW]) is FAST
+
+
+def test_a_slow_host_does_not_count_against_a_way_of_several_launches(tmp_path, monkeypatch):
+    monkeypatch.setenv("MUSASIM_CACHE", str(tmp_path))
+    host = {"gpu.launch_time": "40 us", "gpu.graph_launch_time": "40 us"}
+    whole, parts = candidate("whole", 40, plain=True), candidate("parts", 1, launches=4)
+    with musasim.open(sim="s5000", overrides=host) as rank, EagerContext(rank.device()) as ctx:
+        ctx.device.times_are_real = True
+        measured = tuning.measure(ctx.device, doubling(ctx), [whole, parts])
+        each = [ctx.device.estimate(Cost(bytes=size << 20)).seconds for size in (40, 1)]
+    assert measured == pytest.approx({"whole": each[0], "parts": 4 * each[1]}, rel=0.02)
 
 
 def test_timing_does_without_graphs(ctx, monkeypatch):
