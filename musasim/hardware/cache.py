@@ -22,6 +22,22 @@ class Access(NamedTuple):
     reads: bool
 
 
+class Misses(NamedTuple):
+    """The shares of a launch's traffic that the cache lacks."""
+
+    of_bytes: float
+    of_reads: float
+    """By buffers, whatever their size: a kernel waits as long for its bias as for its weights."""
+
+
+ALL_MISSED = Misses(1.0, 1.0)
+
+
+def misses_if_repeated(chip: Gpu, nbytes: float) -> Misses:
+    share = miss_share(chip, nbytes)
+    return Misses(share, share)
+
+
 def miss_share(chip: Gpu, working_set: float) -> float:
     """A logistic curve over the logarithm of the working set."""
     if not chip.cache:
@@ -40,24 +56,26 @@ class Cache:
         # moved, all that its launch moved, and minus that launch's number.
         self._held = np.empty((0, 5))
 
-    def run(self, nbytes: float, accesses: Sequence[Access]) -> float:
-        """The share of a launch's bytes that miss. They divide among its buffers by size.
+    def run(self, nbytes: float, accesses: Sequence[Access]) -> Misses:
+        """A launch's misses. Its bytes divide among its buffers by size.
 
         A byte that is read hits if little has moved since its last use: on average half of that
         launch, all that came between, and half of this one. A write needs nothing from memory.
         """
         total = sum(stop - start for start, stop, _ in accesses)
         if not total:
-            return miss_share(self._chip, nbytes)
+            return misses_if_repeated(self._chip, nbytes)
         self._launches += 1
-        missed, rows = 0.0, {}
+        missed, waits, rows = 0.0, [], {}
         for (start, stop, reads), age in zip(accesses, self._take(accesses), strict=True):
             share = (stop - start) / total
-            missed += share * miss_share(self._chip, age + nbytes / 2 if reads else nbytes)
+            absent = miss_share(self._chip, age + nbytes / 2 if reads else nbytes)
+            missed += share * absent
+            waits += [absent] * reads
             moved = min(stop - start, share * nbytes)
             rows[start, stop] = start, stop, moved, nbytes, -self._launches
         self._held = np.concatenate([list(rows.values()), self._held[:_MOST_RANGES]])
-        return missed
+        return Misses(missed, sum(waits) / len(waits) if waits else 0.0)
 
     def _take(self, accesses: Sequence[Access]) -> list[float]:
         """The bytes moved since each range's last use. That use is then forgotten."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from musasim.hardware.cache import miss_share
+from musasim.hardware.cache import ALL_MISSED, Misses, misses_if_repeated
 from musasim.hardware.links import Demands, Kind
 from musasim.hardware.parameters import Gpu, Implementation
 from musasim.hardware.profile import Profile
@@ -31,22 +31,25 @@ class GpuWork(NamedTuple):
         return Estimate(self.latency + self.seconds, self.bound)
 
 
-def kernel_work(profile: Profile, cost: Cost, gpu: int = 0, missed: float | None = None) -> GpuWork:
-    """`missed` is the share of its bytes that the cache lacks; by default, as if it repeated."""
+def kernel_work(
+    profile: Profile, cost: Cost, gpu: int = 0, misses: Misses | None = None
+) -> GpuWork:
+    """By default the cache holds what it would if the kernel repeated."""
     chip, code = profile.gpu, implementation_of(profile, cost.implementation)
     busy = (
         cost.operations / (peak_rate(chip, cost) * _efficiency(code, cost))
         + cost.reloads / code.reload_rate
+        + cost.finishing / code.finish_rate
         + cost.tiles * code.tile_time / chip.processors
     )
-    # A last wave of tiles that leaves processors idle takes as long as a full one.
+    # A last wave of tiles leaves processors idle, unless the code then turns to smaller tiles.
     waves = cost.tiles / chip.processors
-    compute = (busy * math.ceil(waves) / waves if waves else busy) + cost.depth * code.depth_time
+    lost = code.tail_loss * (math.ceil(waves) / waves - 1) if waves else 0
+    compute = busy * (1 + lost) + cost.depth * code.depth_time
 
     if not cost.cached:
-        missed = 1.0
-    elif missed is None:
-        missed = miss_share(chip, cost.bytes)
+        misses = ALL_MISSED
+    missed, waited_for = misses or misses_if_repeated(chip, cost.bytes)
     from_memory = cost.bytes * missed / (chip.memory_bandwidth * code.memory_efficiency)
     from_cache = cost.bytes * (1 - missed) / (chip.cache_bandwidth * code.cache_efficiency)
     memory = from_memory + from_cache
@@ -57,7 +60,8 @@ def kernel_work(profile: Profile, cost: Cost, gpu: int = 0, missed: float | None
     if chip.memory_bandwidth < math.inf:
         demands[Kind.GPU_MEMORY + gpu] = memory * chip.memory_bandwidth
     bound = max(times, key=times.__getitem__)
-    return GpuWork(latency, soft_maximum(memory, compute, code.overlap), bound, demands)
+    seconds = waited_for * chip.miss_latency + soft_maximum(memory, compute, code.overlap)
+    return GpuWork(latency, seconds, bound, demands)
 
 
 def implementation_of(profile: Profile, name: str) -> Implementation:

@@ -76,6 +76,7 @@ class Gpu(MemoryPort, frozen=True, kw_only=True):
     launch_time: Annotated[Time, about("the host's time to queue a kernel")] = 0.0
     graph_launch_time: Annotated[Time, about("the host's time to queue a graph")] = 0.0
     kernel_latency: Annotated[Time, about("the device's fixed time for each kernel")] = 0.0
+    miss_latency: Annotated[Time, about("more, if nothing that it reads is in the cache")] = 0.0
     copy_call_time: Annotated[Time, about("the host's time to queue a copy")] = 0.0
     copy_latency: Annotated[Time, about("fixed time for a copy over PCIe")] = 0.0
     sync_latency: Annotated[Time, about("until a waiting host sees that work is done")] = 0.0
@@ -101,6 +102,8 @@ class Implementation(Section, frozen=True, kw_only=True):
     tile_time: Annotated[Time, about("a processor's fixed time for each tile")] = 0.0
     depth_time: Annotated[Time, about("the wait for each term that a tile adds up")] = 0.0
     reload_rate: Annotated[Bandwidth, about("all tiles' loads from the cache")] = inf
+    finish_rate: Annotated[OperationRate, about("all tiles' work on their finished sums")] = inf
+    tail_loss: Annotated[Fraction, about("share of a last wave's idle places that is lost")] = 1.0
     overlap: Annotated[Factor, about("1: memory and compute times add; more: they overlap")] = 1e3
 
 

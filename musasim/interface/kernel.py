@@ -67,6 +67,8 @@ class Cost:
     """How many terms a tile adds up one after another, however many processors are idle."""
     reloads: float = 0
     """Bytes that the tiles fetch, each for itself, from the cache."""
+    finishing: float = 0
+    """Further operations, on the vector units, that turn the tiles' sums into results."""
     implementation: str = "musasim"
     """Whose code it is: efficiency belongs to an implementation, not to the chip."""
     cached: bool = True

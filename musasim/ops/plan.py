@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 
 import numpy as np
 
@@ -17,9 +17,11 @@ from musasim.interface.memory import DeviceBuffer
 from musasim.interface.resource import Resource
 from musasim.ops.arena import Block, place
 from musasim.ops.dtypes import Array, Shape
+from musasim.ops.eviction import eviction
 from musasim.ops.limits import check_host_memory, format_bytes
 from musasim.ops.lowering import Call, Lowering, Stage
 from musasim.ops.tensor import Storage, Tensor
+from musasim.ops.timing import elapsed, seconds_each
 from musasim.ops.values import Value
 
 
@@ -134,22 +136,33 @@ class Plan(Resource):
 
     def time(self, repeats: int = 1) -> float:
         """Launch the model, and give the device's seconds for one launch."""
+        _require_repeats(repeats)
         self._stream.synchronize()
-        return self._timed(self.launch, repeats) / repeats
+        return elapsed(self._stream, self.launch, repeats) / repeats
 
-    def profile(self, repeats: int = 10, *, alone: bool = False) -> list[StepTime]:
+    def profile(
+        self, repeats: int = 10, *, alone: bool = False, cold: bool = False
+    ) -> list[StepTime]:
         """Each step's time: from the device's model of itself, or else by running it alone.
 
         A step that repeats alone finds its data in the cache. With `alone`, it is modelled so too.
+        With `cold`, the cache is emptied before each repeat, or modelled as empty.
         """
         self._require_open()
-        in_order = None if alone or self._graph is None else self._graph.estimates()
-        calls = (call for stage in self._stages for call in stage.calls)
-        estimates = iter(in_order or (self._stream.device.estimate(_cost(call)) for call in calls))
-        return [
-            self._step_time(stage, queue, repeats, list(islice(estimates, len(queue))))
-            for stage, queue in zip(self._stages, self._queues, strict=True)
-        ]
+        _require_repeats(repeats)
+        in_order = None if alone or cold or self._graph is None else self._graph.estimates()
+        costs = [[_cost(call) for call in stage.calls] for stage in self._stages]
+        if cold:
+            costs = [[replace(cost, cached=False) for cost in some] for some in costs]
+        estimates = iter(in_order or map(self._stream.device.estimate, chain(*costs)))
+        modelled = [list(filter(None, islice(estimates, len(some)))) for some in costs]
+        if any(modelled):
+            times = [sum(estimate.seconds for estimate in some) for some in modelled]
+        elif cold and self._stream.device.times_are_real:
+            times = self._measure_cold(repeats)
+        else:
+            times = self._measure(repeats)
+        return list(map(_step_time, self._stages, costs, times, modelled))
 
     def _require_room(self, constants: Mapping[Value, Storage], host_backed: bool) -> None:
         device = self._stream.device
@@ -194,59 +207,44 @@ class Plan(Resource):
         for queue in self._queues:
             _launch_all(queue)
 
-    def _timed(self, work: Callable[[], None], repeats: int = 1) -> float:
-        if repeats < 1:
-            raise UsageError(f"the number of repeats must be 1 or more, not {repeats}")
-        with self._stream.record() as start:
-            for _ in range(repeats):
-                work()
-            with self._stream.record() as end:
-                return end.seconds_since(start)
+    def _measure(self, repeats: int, *before: Callable[[], None]) -> list[float]:
+        works = (functools.partial(_launch_all, [*before, *queue]) for queue in self._queues)
+        return [seconds_each(self._stream, work, repeats) for work in works]
 
-    def _step_time(
-        self,
-        stage: Stage,
-        queue: list[Callable[[], None]],
-        repeats: int,
-        modelled: list[Estimate | None],
-    ) -> StepTime:
-        costs = [_cost(call) for call in stage.calls]
-        if estimates := list(filter(None, modelled)):
-            seconds = sum(estimate.seconds for estimate in estimates)
-            bound = max(estimates, key=lambda estimate: estimate.seconds).bound
-        else:
-            seconds, bound = self._measure(queue * repeats) / repeats, None
-        result = stage.step.outputs[0]
-        return StepTime(
-            operator=stage.step.operator.name,
-            kinds=tuple(dict.fromkeys(kind for kind, _ in stage.step.nodes)),
-            node=stage.step.nodes[0][1] if stage.step.nodes else "",
-            shape=result.shape,
-            dtype=result.dtype.name,
-            launches=len(costs),
-            seconds=seconds,
-            bytes=sum(cost.bytes for cost in costs),
-            operations=sum(cost.operations for cost in costs),
-            bound=bound,
-            costs=tuple(costs),
-        )
-
-    def _measure(self, queue: list[Callable[[], None]]) -> float:
-        """As a graph where possible, since Python queues small kernels slower than they run."""
-        work = functools.partial(_launch_all, queue)
-        try:
-            graph = self._stream.capture(work)
-        except UnsupportedError:
-            return self._timed(work)
-        with graph:
-            graph.launch()
-            return self._timed(graph.launch)
+    def _measure_cold(self, repeats: int) -> list[float]:
+        with eviction(self._stream.device) as evict:
+            evicting = seconds_each(self._stream, evict, repeats)
+            return [max(both - evicting, 0.0) for both in self._measure(repeats, evict)]
 
     def _release(self) -> None:
         while self._owned:
             self._owned.pop().close()
         while self._held:
             self._weights.release(self._held.pop())
+
+
+def _require_repeats(repeats: int) -> None:
+    if repeats < 1:
+        raise UsageError(f"the number of repeats must be 1 or more, not {repeats}")
+
+
+def _step_time(
+    stage: Stage, costs: list[Cost], seconds: float, modelled: list[Estimate]
+) -> StepTime:
+    result = stage.step.outputs[0]
+    return StepTime(
+        operator=stage.step.operator.name,
+        kinds=tuple(dict.fromkeys(kind for kind, _ in stage.step.nodes)),
+        node=stage.step.nodes[0][1] if stage.step.nodes else "",
+        shape=result.shape,
+        dtype=result.dtype.name,
+        launches=len(costs),
+        seconds=seconds,
+        bytes=sum(cost.bytes for cost in costs),
+        operations=sum(cost.operations for cost in costs),
+        bound=max(modelled, key=lambda estimate: estimate.seconds).bound if modelled else None,
+        costs=tuple(costs),
+    )
 
 
 def _launch_all(queue: Sequence[Callable[[], None]]) -> None:

@@ -61,8 +61,8 @@ def work_in(cache: Cache, device: SimDevice, step: Step) -> GpuWork:
         cache.run(sum(stop - start for start, stop, _ in accesses), accesses)
         work = step.work
     else:
-        missed = cache.run(step.cost.bytes, accesses)
-        work = kernel_work(device.world.profile, step.cost, device.number, missed)
+        misses = cache.run(step.cost.bytes, accesses)
+        work = kernel_work(device.world.profile, step.cost, device.number, misses)
     if not step.to_peers:
         return work
     demands = dict(step.to_peers)

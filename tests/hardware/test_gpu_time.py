@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import musasim
 from musasim import Cost, Kernel
+from musasim.hardware.cache import Access, Cache
 from musasim.hardware.gpu_time import kernel_work
 from musasim.hardware.loading import load_profile
 
@@ -68,6 +69,43 @@ def test_one_tile_more_than_a_wave_takes_another_wave():
 
     assert time(1) == pytest.approx(time(60))
     assert time(61) == pytest.approx(2 * time(60), rel=1e-3)
+
+
+def test_code_with_smaller_tiles_loses_only_a_share_of_the_last_wave():
+    adaptive = load_profile("s5000", {"implementation.musasim.tail_loss": 0.25})
+
+    def time(profile, tiles):
+        return kernel_work(profile, Cost(bytes=0, operations=tiles * 1e10, tiles=tiles)).seconds
+
+    assert time(adaptive, 60) == pytest.approx(time(S5000, 60))
+    assert time(adaptive, 90) == pytest.approx((1.5 + 0.25 * 0.5) * time(S5000, 60))
+
+
+def test_finishing_the_sums_adds_to_the_arithmetic():
+    profile = load_profile("s5000", {"implementation.musasim.finish_rate": "10 TFLOPS"})
+    cost = {"bytes": 0, "operations": 1e10}
+    extra = seconds(profile, finishing=1e9, **cost) - seconds(profile, **cost)
+    assert extra == pytest.approx(100e-6)
+    assert seconds(finishing=1e9, **cost) == seconds(**cost)
+
+
+def test_a_kernel_waits_for_memory_by_the_share_of_its_inputs_that_miss():
+    profile = load_profile("s5000", {"gpu.miss_latency": "1 us"})
+    cache = Cache(profile.gpu)
+    image, bias, result = Access(0, 1 << 20, True), Access(GIB, GIB + 64, True), 2 * GIB
+    cache.run(1 << 20, [image._replace(reads=False)])
+    misses = cache.run(2 << 20, [image, bias, Access(result, result + (1 << 20), False)])
+    assert misses.of_bytes < 1e-3
+
+    def wait(cost, misses=None):
+        return (
+            kernel_work(profile, cost, 0, misses).seconds
+            - kernel_work(S5000, cost, 0, misses).seconds
+        )
+
+    assert wait(Cost(bytes=2 << 20), misses) == pytest.approx(0.5e-6)
+    assert wait(Cost(bytes=2 << 20)) == pytest.approx(0, abs=1e-12)
+    assert wait(Cost(bytes=8, cached=False)) == pytest.approx(1e-6)
 
 
 def test_a_slower_memory_slows_only_what_it_bounds():

@@ -73,6 +73,23 @@ def test_steps_are_measured_where_the_device_has_no_model_of_itself(simulated, m
         assert ours.seconds == pytest.approx(theirs.seconds, rel=0.5)
 
 
+def test_a_cold_step_is_measured_as_it_is_modelled(monkeypatch):
+    slow = {"gpu.miss_latency": "50 us"}
+    with (
+        musasim.open(sim="s5000", timing_only=True, overrides=slow) as rank,
+        ops.Model(rank, dense_layer()) as model,
+    ):
+        plan, device = model.plan(rows(64)), rank.device()
+        warm, modelled = (plan.profile(alone=True, cold=cold)[0].seconds for cold in (False, True))
+        free = device.free_memory()
+        monkeypatch.setattr(device, "estimate", lambda cost: None)
+        device.times_are_real = True
+        measured = plan.profile(cold=True)[0].seconds
+        assert device.free_memory() == free
+    assert modelled == pytest.approx(warm + 50e-6, rel=0.01)
+    assert measured == pytest.approx(modelled, rel=0.02)
+
+
 def test_memory_is_reused_along_a_chain(simulated):
     g = Builder()
     x = g.feed(WEIGHTS)
@@ -183,7 +200,7 @@ def test_weights_that_fit_the_cache_only_one_by_one_come_from_memory():
     x = g.feed(np.zeros((1, 1024), np.float32))
     for layer in range(12):
         x = g.MatMul(x, np.full((1024, 1024), layer, np.float32))
-    small = {"gpu.cache": "8 MiB", "gpu.memory_bandwidth": "100 GB/s"}
+    small = {"gpu.cache": "8 MiB", "gpu.memory_bandwidth": "100 GB/s", "gpu.miss_latency": "20 us"}
     with (
         musasim.open(sim="s5000", timing_only=True, overrides=small) as rank,
         ops.Model(rank, g.model(x)) as model,

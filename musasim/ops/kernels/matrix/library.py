@@ -43,6 +43,7 @@ def library_product(ctx: Context, product: Product, blas: Blas) -> None:
         precision=a.dtype.name,
         matrix=a.dtype.itemsize == 2,
         tiles=gemm.batches * ceil_div(gemm.rows, USUAL_TILE) * ceil_div(gemm.columns, USUAL_TILE),
+        depth=gemm.depth,
         implementation=blas.name,
     )
     params = [In(a.dtype), In(b.dtype), Out(out.dtype), Scratch(UINT8)]

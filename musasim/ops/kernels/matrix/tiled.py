@@ -16,6 +16,8 @@ from musasim.ops.kernels.matrix.walk import By, Fields, moved, walk, with_axis
 from musasim.ops.kernels.source import Definition
 
 BAND = 8
+# Roughly, the instructions that take one sum through shared memory to its place in the output.
+STAGING_OPERATIONS = 24
 
 
 def tiled_product(ctx: Context, product: Product, tiling: Tiling) -> None:
@@ -71,6 +73,8 @@ def tiled_product(ctx: Context, product: Product, tiling: Tiling) -> None:
             tiles=blocks,
             depth=steps * tiling.k / tiling.slices,
             reloads=blocks * (tiling.m + tiling.n) * steps * tiling.k * product.a.dtype.itemsize,
+            finishing=blocks * tiling.m * tiling.n * tiling.slices * STAGING_OPERATIONS
+            + product.out.size * product.finish.expr.operations,
             implementation=f"musasim-tiled-{family if tiling.fragment else 'plain'}",
         ),
         largest_index=product.largest_index,
