@@ -15,7 +15,8 @@ def profile_text(
     profile: Profile, base: Profile, extends: str, comments: Sequence[str] = ()
 ) -> str:
     """What differs from `base`, in value or provenance. `extends` is how the file names that."""
-    lines = [f"# {line}" for comment in comments for line in textwrap.wrap(_plain(comment), 96)]
+    wrapper = textwrap.TextWrapper(96, break_on_hyphens=False)
+    lines = [f"# {line}" for comment in comments for line in wrapper.wrap(_plain(comment))]
     lines += [f"format = {FORMAT}", f"extends = {_string(extends)}"]
     lines.append(f"description = {_string(profile.description)}")
     inherited, section = dict(base.parameters()), ""

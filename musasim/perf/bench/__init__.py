@@ -25,7 +25,8 @@ def measure(rank: Rank, case: Case) -> tuple[GpuRow, str | None] | None:
         seconds, method = time_copy(rank, case), "from the call to the end of the wait"
     else:
         steps = time_operator(rank, case, REPEATS)
-        seconds, method = sum(step.seconds for step in steps), "warm cache; graph replay"
+        seconds = sum(step.seconds for step in steps)
+        method = f"{'cold' if case.is_cold else 'warm'} cache; graph replay"
         nbytes = round(sum(step.bytes for step in steps))
         bound = max(steps, key=lambda step: step.seconds).bound
     if seconds is None:

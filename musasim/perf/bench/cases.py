@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 COPIES = ("copy", "p2p")
 HOST_COPIES = ("h2d_pinned", "d2h_pinned", "h2d_pageable", "d2h_pageable")
+COLD = "_cold"
+# A prime, so that the choice lines up with none of the loops below.
+_COLD_EVERY = 7
 
 
 class Case(NamedTuple):
@@ -17,6 +20,15 @@ class Case(NamedTuple):
     """For a copy, its bytes. `workloads` says what the extents of an operator's mean."""
     dtype: str | None = None
 
+    @property
+    def is_cold(self) -> bool:
+        """Whether the cache is emptied before each launch."""
+        return self.op.endswith(COLD)
+
+    @property
+    def warm(self) -> Case:
+        return self._replace(op=self.op.removesuffix(COLD))
+
 
 def all_cases() -> Iterator[Case]:
     """Powers of two and their neighbours: a spread of sizes that belongs to no one model."""
@@ -25,29 +37,25 @@ def all_cases() -> Iterator[Case]:
         yield Case("copy", op, (nbytes,))
     yield Case("copy", "h2d_d2h_pinned", (1 << 27,))
     yield from (Case("p2p", "peer_copy", (1 << power,)) for power in (12, 20, 27))
-    yield from _memory_bound()
-    yield from _products()
-    yield from _convolutions()
-    for batch, length, width in (
-        (1, 64, 64),
-        (2, 256, 32),
-        (4, 96, 64),
-        (16, 96, 32),
-        (16, 256, 64),
-    ):
-        yield Case("attention", "attention", (batch, 16, length, width), "fp16")
-    yield Case("attention", "attention", (64, 8, 192, 32), "fp16")
+    operators = [*_memory_bound(), *_products(), *_convolutions(), *_bottlenecks(), *_attention()]
+    yield from operators
+    # Inside a large model, a layer's weights and code have left the cache since their last use.
+    yield from (case._replace(op=case.op + COLD) for case in operators[::_COLD_EVERY])
 
 
 def _memory_bound() -> Iterator[Case]:
     for power in (10, 16, 19, 21, 22, 23, 24, 25, 27):
         yield Case("elementwise", "relu", (1 << power,), "fp16")
+    # Today's caches end about here.
+    yield from (Case("elementwise", "relu", (size << 20,), "fp16") for size in (6, 10, 12))
     yield from (Case("elementwise", "add", (1 << power,), "fp32") for power in (14, 20, 25))
     for rows, columns in ((64, 512), (2048, 256), (8192, 512), (16384, 4096)):
         for op in ("softmax", "layer_norm", "transpose", "gather"):
             yield Case("elementwise", op, (rows, columns), "fp16")
         yield Case("reduce", "reduce_sum", (rows, columns), "fp16")
-    for batch in (1, 16):
+    for shape in product((192, 1536, 6144), (320, 768)):
+        yield from (Case("elementwise", op, shape, "fp16") for op in ("softmax", "layer_norm"))
+    for batch in (1, 6, 16, 48):
         yield Case("reduce", "max_pool", (batch, 48, 128), "fp16")
         yield Case("reduce", "global_average_pool", (batch, 1024, 8), "fp16")
 
@@ -56,6 +64,11 @@ def _products() -> Iterator[Case]:
     for rows in (2, 64, 512, 2048, 8192):
         for columns, depth in ((256, 256), (1024, 256), (256, 1024), (2048, 512), (768, 3072)):
             yield Case("gemm", "linear_bias", (rows, columns, depth), "fp16")
+    for rows in (192, 768, 3072, 12288):
+        for width in (320, 640):
+            yield Case("gemm", "linear_gelu", (rows, 4 * width, width), "fp16")
+            yield Case("gemm", "linear_residual", (rows, width, 4 * width), "fp16")
+            yield Case("gemm", "linear_residual", (rows, width, width), "fp16")
     for rows in (256, 8192):
         yield Case("gemm", "linear_gelu", (rows, 2048, 512), "fp16")
     for size in (256, 1024, 2048):
@@ -73,3 +86,40 @@ def _convolutions() -> Iterator[Case]:
         yield Case("conv", "conv", (batch, 16, 128, 48, 1, 1), "fp16")
         yield Case("conv", "conv", (batch, 192, 32, 192, 3, 2), "fp16")
         yield Case("conv", "depthwise", (batch, 64, 128, 3, 2), "fp16")
+
+
+def _bottlenecks() -> Iterator[Case]:
+    """Shallow layers and residuals, which tell the cost of a byte from the cost of a result."""
+    layers = (
+        (96, 16, 80),
+        (48, 32, 160),
+        (48, 64, 320),
+        (24, 128, 640),
+        (12, 256, 768),
+        (6, 448, 1792),
+    )
+    for batch, (side, narrow, wide) in product((2, 12, 40), layers):
+        yield Case("conv", "conv_residual", (batch, narrow, side, wide, 1, 1), "fp16")
+        yield Case("conv", "conv", (batch, wide, side, narrow, 1, 1), "fp16")
+        if narrow < 64:
+            yield Case("conv", "conv", (batch, narrow, side, wide, 1, 1), "fp16")
+            yield Case("conv", "depthwise", (batch, wide, side, 3, 2), "fp16")
+        else:
+            yield Case("conv", "conv", (batch, narrow, side, narrow, 3, 1), "fp16")
+            yield Case("conv", "conv", (batch, 2 * narrow, side, 2 * narrow, 3, 2), "fp16")
+
+
+def _attention() -> Iterator[Case]:
+    for shape in (
+        (1, 16, 64, 64),
+        (2, 16, 256, 32),
+        (4, 16, 96, 64),
+        (16, 16, 96, 32),
+        (16, 16, 256, 64),
+        (64, 8, 192, 32),
+        (1, 8, 192, 32),
+        (6, 8, 192, 32),
+        (48, 8, 64, 32),
+        (12, 16, 512, 64),
+    ):
+        yield Case("attention", "attention", shape, "fp16")

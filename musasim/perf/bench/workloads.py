@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,10 +23,10 @@ _DISTINCT_VALUES = 65521
 
 
 class Workload(NamedTuple):
-    inputs: list[tuple[int, ...]]
+    inputs: Sequence[tuple[int, ...]]
     function: Callable[..., Any]
-    image_channels: tuple[int, int] | None = None
-    """In and out. Convolutions on both sides then give it the layout that it has in a model."""
+    is_image: bool = False
+    """Convolutions on both sides then give it the layout that it has in a model."""
 
 
 class Workloads:
@@ -61,11 +62,11 @@ class Workloads:
         def pool(x: Value) -> Any:
             return ops.max_pool(x, (3, 3), strides=2, pads=1)
 
-        return Workload([(batch, channels, side, side)], pool, (channels, channels))
+        return Workload([(batch, channels, side, side)], pool, is_image=True)
 
     def global_average_pool(self, batch: int, channels: int, side: int) -> Workload:
         shape = batch, channels, side, side
-        return Workload([shape], ops.global_average_pool, (channels, channels))
+        return Workload([shape], ops.global_average_pool, is_image=True)
 
     def linear_bias(self, rows: int, columns: int, depth: int) -> Workload:
         matrix, bias = self._weight(depth, columns), self._weight(columns)
@@ -75,15 +76,28 @@ class Workloads:
         linear = self.linear_bias(rows, columns, depth)
         return Workload(linear.inputs, lambda x: ops.gelu(linear.function(x)))
 
+    def linear_residual(self, rows: int, columns: int, depth: int) -> Workload:
+        linear = self.linear_bias(rows, columns, depth)
+        inputs = [*linear.inputs, (rows, columns)]
+        return Workload(inputs, lambda x, residual: ops.add(linear.function(x), residual))
+
     def conv(
         self, batch: int, channels: int, side: int, outputs: int, window: int, stride: int
     ) -> Workload:
         layer = self._convolution(channels, outputs, window, stride)
-        return Workload([(batch, channels, side, side)], layer, (channels, outputs))
+        return Workload([(batch, channels, side, side)], layer, is_image=True)
+
+    def conv_residual(
+        self, batch: int, channels: int, side: int, outputs: int, window: int, stride: int
+    ) -> Workload:
+        layer = self._convolution(channels, outputs, window, stride)
+        smaller = (side + stride - 1) // stride
+        inputs = [(batch, channels, side, side), (batch, outputs, smaller, smaller)]
+        return Workload(inputs, layer, is_image=True)
 
     def depthwise(self, batch: int, channels: int, side: int, window: int, stride: int) -> Workload:
         layer = self._convolution(channels, channels, window, stride, groups=channels)
-        return Workload([(batch, channels, side, side)], layer, (channels, channels))
+        return Workload([(batch, channels, side, side)], layer, is_image=True)
 
     def attention(self, batch: int, heads: int, length: int, width: int) -> Workload:
         scale = np.array(width**-0.5, self._dtype)
@@ -96,33 +110,44 @@ class Workloads:
 
     def _graph(self, workload: Workload) -> Graph:
         shapes, names = list(workload.inputs), [f"x{n}" for n in range(len(workload.inputs))]
-        reads, nodes, output = names, [], _MEASURED
-        if workload.image_channels:
-            channels, outputs = workload.image_channels
-            if channels > _FEW_CHANNELS:
-                shapes[0] = (shapes[0][0], _FEW_CHANNELS, *shapes[0][2:])
-                before = self._convolution(_FEW_CHANNELS, channels, 1, 1)
-                nodes.append(Node("before", "before", before, names, reads := ["before"]))
-            after = self._convolution(outputs, _FEW_CHANNELS, 1, 1)
-            nodes.append(Node("after", "after", after, [_MEASURED], [output := "after"]))
+        reads, nodes, outputs = names.copy(), [], [_MEASURED]
+        if workload.is_image:
+            for at, (batch, channels, *sides) in enumerate(workload.inputs):
+                if channels > _FEW_CHANNELS:
+                    shapes[at], reads[at] = (batch, _FEW_CHANNELS, *sides), f"before{at}"
+                    before = self._convolution(_FEW_CHANNELS, channels, 1, 1)
+                    nodes.append(Node("before", reads[at], before, [names[at]], [reads[at]]))
+
+            def after(x: Value) -> Any:
+                return self._convolution(x.shape[1], _FEW_CHANNELS, 1, 1)(x)
+
+            # A residual has a second reader, as in a model. Else its own layer would take the sum.
+            ends = [_MEASURED, *reads[1:]]
+            outputs = [f"after {end}" for end in ends]
+            for end, output in zip(ends, outputs, strict=True):
+                nodes.append(Node("after", output, after, [end], [output]))
         nodes.append(Node(_MEASURED, _MEASURED, workload.function, reads, [_MEASURED]))
         inputs = [Input(*entry) for entry in zip(names, [self._dtype] * 4, shapes, strict=False)]
-        return Graph(inputs, [output], nodes, {})
+        return Graph(inputs, outputs, nodes, {})
 
     def _convolution(
         self, channels: int, outputs: int, window: int, stride: int, groups: int = 1
-    ) -> Callable[[Value], Any]:
+    ) -> Callable[..., Any]:
         taps = self._weight(outputs, channels // groups, window, window)
         bias = self._weight(outputs)
-        pads = window // 2
-        return lambda x: ops.relu(ops.conv(x, taps, bias, strides=stride, pads=pads, group=groups))
+
+        def layer(x: Value, *residuals: Value) -> Any:
+            sums = ops.conv(x, taps, bias, strides=stride, pads=window // 2, group=groups)
+            return ops.relu(functools.reduce(ops.add, residuals, sums))
+
+        return layer
 
     def _weight(self, *shape: int) -> Value:
         return weight(shape, self._dtype, lambda: _noise(shape, self._dtype))
 
 
 def has_workload(case: Case) -> bool:
-    method = vars(Workloads).get(case.op) if not case.op.startswith("_") else None
+    method = vars(Workloads).get(case.warm.op) if not case.op.startswith("_") else None
     return (
         method is not None
         and method.__code__.co_argcount == len(case.shape) + 1
@@ -133,7 +158,7 @@ def has_workload(case: Case) -> bool:
 def time_operator(rank: Rank, case: Case, repeats: int) -> list[StepTime]:
     """The steps that the operator becomes, each timed inside a captured graph."""
     workloads = Workloads(case.dtype or "fp32")
-    graph = workloads._graph(getattr(workloads, case.op)(*case.shape))
+    graph = workloads._graph(getattr(workloads, case.warm.op)(*case.shape))
     make = np.empty if rank.timing_only else _noise
     inputs = {
         entry.name: make(tuple(map(int, entry.shape or ())), entry.dtype)
@@ -142,7 +167,7 @@ def time_operator(rank: Rank, case: Case, repeats: int) -> list[StepTime]:
     with ops.Model(rank, graph) as model:
         plan = model.plan(inputs)
         plan.launch()
-        steps = plan.profile(repeats, alone=True)
+        steps = plan.profile(repeats, alone=True, cold=case.is_cold)
     return [step for step in steps if _MEASURED in step.kinds]
 
 

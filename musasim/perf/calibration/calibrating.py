@@ -26,7 +26,6 @@ Progress = Callable[[int, int], object]
 DEFAULT_BASE = "s5000"
 FOLDS = 3
 MOST_ROWS_FITTED = 600
-_MOST_ROWS_SEARCHED = 120
 _POOR_FIT = 0.10
 _FEW_ROWS = 30
 _MOST_SUGGESTIONS = 4
@@ -108,7 +107,7 @@ def _fit_kind(
     assess: bool,
 ) -> None:
     before = result.profile
-    searched, polished = _sample(rows, _MOST_ROWS_SEARCHED), _sample(rows, MOST_ROWS_FITTED)
+    searched, polished = _sample(rows, model.most_rows_searched), _sample(rows, MOST_ROWS_FITTED)
     starts = model.starts(before, polished)
     problem, point = fit(model, starts, searched, tick)
     if len(polished) > len(searched):

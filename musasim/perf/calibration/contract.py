@@ -81,6 +81,9 @@ class Expectation(NamedTuple):
 class RowModel(ABC, Generic[R]):
     """`predict` calls the code that the simulator runs, and never reads a row's value."""
 
+    most_rows_searched = 120
+    """A fit searches on a sample of this size, and then descends on more."""
+
     @abstractmethod
     def predict(self, profile: Profile, rows: Sequence[R]) -> Sequence[Prediction | None]:
         """None where there is no model. What a row states of its hardware overrides the profile."""

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from musasim.hardware.gpu_time import implementation_of
+from musasim.hardware.gpu_time import BLAS, implementation_of
 from musasim.hardware.loading import load_profile
 from musasim.hardware.profile import Profile, Provenance
 from musasim.hardware.schema import field_for
 from musasim.interface.kernel import Cost
 from musasim.perf.bench import OURS, as_row
-from musasim.perf.bench.cases import all_cases
+from musasim.perf.bench.cases import COLD, all_cases
 from musasim.perf.calibration import collectives
 from musasim.perf.calibration.collective_rows import as_collective
 from musasim.perf.calibration.contract import (
@@ -35,6 +35,7 @@ _GUESS = Provenance("assumed", "a first guess, which the measurements did not mo
 _RATE = 1e8, 1e14
 _MOMENT = 1e-8, 1e-3
 _NOISE_OF_TUNED_KERNELS = 0.1
+_STATES_KEPT = 30
 
 # Each parameter's bounds, and where a fit starts if the profile says nothing of it.
 _OF_THE_CHIP = {
@@ -56,6 +57,11 @@ _OF_THE_HOST = {
     "mtlink.copy_efficiency": (0.01, 1, 0.8),
     "mtlink.latency": (*_MOMENT, 5e-6),
 }
+_NOTHING_TO_KERNELS = {
+    key.removeprefix("gpu."): 1.0
+    for key in _OF_THE_HOST
+    if key.startswith("gpu.") and key != "gpu.launch_time"
+}
 _OF_THE_CODE = {
     "memory_efficiency": (0.01, 1, 0.8),
     "cache_efficiency": (0.01, 1, 1.0),
@@ -68,12 +74,21 @@ _OF_THE_CODE = {
     "reload_rate": (*_RATE, 1e13),
     "overlap": (1, 20, 3.0),
 }
-# Few cases of ours leave the cache, so one outlier could otherwise drag this far down.
-_OF_OUR_CODE = _OF_THE_CODE | {"memory_efficiency": (0.1, 1, 0.8)}
+# Only `musasim bench` has the cases that tell these from the others.
+_OF_BENCHED_CODE = _OF_THE_CODE | {
+    # Few of them leave the cache, so one outlier could otherwise drag this far down.
+    "memory_efficiency": (0.1, 1, 0.8),
+    "finish_rate": (1e10, 1e16, 3e13),
+    "tail_loss": (0.05, 1, 0.7),
+}
+_OF_COLD_CASES = {"gpu.miss_latency": (*_MOMENT, 5e-7)}
 _TARGETED = {"copy": "copy", "p2p": "copy", "elementwise": "elementwise", "gemm": "gemm"}
 
 
 class GpuModel(RowModel[GpuRow]):
+    # Each kind of kernel has parameters of its own, and a sample could leave it too few rows.
+    most_rows_searched = 600
+
     def predict(self, profile: Profile, rows: Sequence[GpuRow]) -> Sequence[Prediction | None]:
         found = list(self.predictor(profile, rows)(profile))
         for at, row in enumerate(rows):
@@ -85,20 +100,21 @@ class GpuModel(RowModel[GpuRow]):
         groups: dict[frozenset[str], list[tuple[int, Work]]] = defaultdict(list)
         for at, row in enumerate(rows):
             if work := work_of(profile, row):
-                names = {cost.implementation for cost in work.costs} or {OURS}
-                groups[frozenset(names)].append((at, work))
-        found: list[Prediction | None] = [None] * len(rows)
-        last: dict[frozenset[str], object] = {}
+                groups[frozenset(cost.implementation for cost in work.costs)].append((at, work))
+        known: dict[object, list[Prediction | None]] = {}
 
         def predict(trial: Profile) -> list[Prediction | None]:
-            # A fit mostly moves one implementation's parameter, which leaves the others' rows.
+            # A fit moves one parameter at a time and puts it back, which leaves most rows alone.
+            found: list[Prediction | None] = [None] * len(rows)
             for names, members in groups.items():
-                state = trial.gpu, trial.mtlink, [implementation_of(trial, name) for name in names]
-                if state != last.get(names):
-                    last[names] = state
-                    for at, work in members:
-                        found[at] = _prediction(trial, rows[at], work)
-            return found.copy()
+                state = _state(trial, names)
+                own = known.pop(state, None)
+                known[state] = own = own or [_prediction(trial, rows[at], w) for at, w in members]
+                for (at, _), prediction in zip(members, own, strict=True):
+                    found[at] = prediction
+            while len(known) > _STATES_KEPT * len(groups):
+                del known[next(iter(known))]
+            return found
 
         return predict
 
@@ -177,10 +193,14 @@ class GpuModel(RowModel[GpuRow]):
         # Only streaming kernels tell the chip's own costs from an implementation's.
         if any(row.kind in ("elementwise", "cache") for row, _ in works):
             found |= _OF_THE_CHIP
+        if any(work.costs and (row.op or "").endswith(COLD) for row, work in works):
+            found |= _OF_COLD_CASES
         costs = [cost for _, work in works for cost in work.costs]
         costs += [Cost(bytes=1) for row, _ in works if row.op == "d2d"]
         for cost in costs:
-            known = _OF_OUR_CODE if cost.implementation.startswith(OURS) else _OF_THE_CODE
+            known = (
+                _OF_BENCHED_CODE if cost.implementation.startswith((OURS, BLAS)) else _OF_THE_CODE
+            )
             keys = filter(_bearing_on(cost).get, known)
             found |= {f"implementation.{cost.implementation}.{key}": known[key] for key in keys}
         return found
@@ -198,8 +218,18 @@ def _bearing_on(cost: Cost) -> dict[str, object]:
         "tile_time": cost.tiles,
         "depth_time": cost.depth,
         "reload_rate": cost.reloads,
+        "finish_rate": cost.finishing,
+        "tail_loss": cost.tiles,
         "overlap": cost.operations,
     }
+
+
+def _state(profile: Profile, implementations: frozenset[str]) -> object:
+    """All of a profile that bears on their kernels' rows; with none, on copies and launches."""
+    if not implementations:
+        return profile.gpu, profile.mtlink, implementation_of(profile, OURS)
+    code = ((name, implementation_of(profile, name)) for name in implementations)
+    return structs.replace(profile.gpu, **_NOTHING_TO_KERNELS), *code
 
 
 def _prediction(profile: Profile, row: GpuRow, work: Work) -> Prediction | None:

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias
 from msgspec import structs
 
 from musasim import launch
+from musasim.hardware.cache import ALL_MISSED, Misses
 from musasim.hardware.gpu_time import BLAS, copy_work, kernel_work
 from musasim.hardware.links import Demands, add
 from musasim.hardware.parameters import Implementation
@@ -70,11 +71,13 @@ def work_of(profile: Profile, row: GpuRow) -> Work | None:
     extents = tuple(map(int, re.findall(r"\d+", row.shape or "")))
     if 0 in extents:
         return None
-    if row.implementation == OURS and (ways := _our_ways(profile, row, extents)):
+    case = Case(row.kind or "", row.op or "", extents, row.dtype)
+    if row.implementation == OURS and (ways := _our_ways(profile, case.warm)):
         operations = sum(cost.operations for cost in ways[0])
         if row.kind == "gemm":
             operations = 2 * math.prod(extents)
-        return Work(functools.partial(_fastest, ways), row.bytes or 0, operations, sum(ways, ()))
+        fastest = functools.partial(_fastest, ways, ALL_MISSED if case.is_cold else None)
+        return Work(fastest, row.bytes or 0, operations, sum(ways, ()))
     describe = {"gemm": _product, "attention": _attention}.get(row.kind or "", _streaming)
     found = describe(row, extents)
     if found is None:
@@ -88,17 +91,23 @@ def work_of(profile: Profile, row: GpuRow) -> Work | None:
     return Work(functools.partial(timer, costs), nbytes, cost.operations, (cost,))
 
 
-def _in_a_graph(costs: tuple[Cost, ...], profile: Profile) -> tuple[float, str]:
-    works = [kernel_work(profile, cost) for cost in costs]
+def _in_a_graph(
+    costs: tuple[Cost, ...], profile: Profile, misses: Misses | None = None
+) -> tuple[float, str]:
+    works = [kernel_work(profile, cost, misses=misses) for cost in costs]
     longest = max(works, key=lambda work: work.seconds)
     return sum(work.latency + work.seconds for work in works), longest.bound
 
 
-def _fastest(ways: Sequence[tuple[Cost, ...]], profile: Profile) -> tuple[float, str]:
-    """As the tuner chooses on a simulated GPU."""
+def _fastest(
+    ways: Sequence[tuple[Cost, ...]], misses: Misses | None, profile: Profile
+) -> tuple[float, str]:
+    """As the tuner chooses on a simulated GPU, which is by the time with a warm cache."""
     has_blas = BLAS in profile.implementation
-    possible = (way for way in ways if has_blas or all(c.implementation != BLAS for c in way))
-    return min(_in_a_graph(way, profile) for way in possible)
+    possible = [way for way in ways if has_blas or all(c.implementation != BLAS for c in way)]
+    warm = [_in_a_graph(way, profile) for way in possible]
+    best = min(warm)
+    return _in_a_graph(possible[warm.index(best)], profile, misses) if misses else best
 
 
 def _from_the_host(costs: tuple[Cost, ...], profile: Profile) -> tuple[float, str]:
@@ -196,11 +205,11 @@ def _streaming(row: GpuRow, extents: tuple[int, ...]) -> tuple[Cost, float] | No
 _planned: dict[tuple[object, ...], list[tuple[Cost, ...]]] = {}
 
 
-def _our_ways(profile: Profile, row: GpuRow, extents: tuple[int, ...]) -> list[tuple[Cost, ...]]:
+def _our_ways(profile: Profile, case: Case) -> list[tuple[Cost, ...]]:
     """The launches of each way in which our runtime may plan a case of `musasim bench`."""
     from musasim.perf.bench.workloads import has_workload
 
-    case, chip = Case(row.kind or "", row.op or "", extents, row.dtype), profile.gpu
+    chip = profile.gpu
     key = case, chip.dialect, chip.arch, chip.processors, chip.warp_size, chip.shared_memory
     if key not in _planned and has_workload(case):
         ways = [_costs_avoiding(profile, case, BLAS)]
