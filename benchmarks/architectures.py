@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+TARGETED = ("resnet50", "mobilenet_v2", "minilm")
+TRANSFORMERS = {"minilm": (30522, 384), "distilgpt2": (50257, 768)}
+"""Each one's words and width. Any other name is torchvision's."""
 TOKENS = 128
 HEADS, LAYERS = 12, 6
 
@@ -77,9 +83,16 @@ def image_model(name: str) -> nn.Module:
 
 def build(name: str, batch: int) -> tuple[nn.Module, tuple[Tensor, ...]]:
     torch.manual_seed(0)
-    if name in ("resnet50", "mobilenet_v2"):
+    if name not in TRANSFORMERS:
         return image_model(name).eval(), (torch.randn(batch, 3, 224, 224),)
-    words, width = {"minilm": (30522, 384), "distilgpt2": (50257, 768)}[name]
+    words, width = TRANSFORMERS[name]
     kept = torch.arange(TOKENS) < torch.randint(TOKENS // 2, TOKENS, (batch, 1))
     inputs = torch.randint(words, (batch, TOKENS)), kept.long()
     return Transformer(words, width, causal=name == "distilgpt2").eval(), inputs
+
+
+def export(model: nn.Module, inputs: tuple[Tensor, ...], path: Path) -> dict[str, Any]:
+    """Writes it as ONNX, and gives its inputs by name."""
+    feeds = {f"input{number}": x.numpy() for number, x in enumerate(inputs)}
+    torch.onnx.export(model, inputs, path, input_names=list(feeds), opset_version=17, dynamo=False)
+    return feeds

@@ -24,14 +24,13 @@ from typing import Any
 import numpy as np
 import onnxruntime
 import torch
-from architectures import build
+from architectures import TARGETED, build, export
 from replay import captured, race
 
 import musasim
 from musasim import ops
 from musasim.cli.common import print_table
 
-TARGETED = ("resnet50", "mobilenet_v2", "minilm")
 LEAST_RATIOS = {1: 1.2, 32: 0.8}
 LARGEST_FLOAT32_ERROR = 1e-4
 LEAST_COSINES = {"fp16": 0.999, "int8": 0.99}
@@ -68,19 +67,17 @@ class Result:
         return LEAST_RATIOS.get(self.batch, 0) if self.name in TARGETED else 0
 
 
-def export(name: str, model: torch.nn.Module, inputs: Any, folder: Path) -> dict[str, Path]:
-    """The file to run in each precision."""
-    path = folder / "model.onnx"
-    names = [f"input{number}" for number in range(len(inputs))]
-    torch.onnx.export(model, inputs, path, input_names=names, opset_version=17, dynamo=False)
-    if len(inputs[0]) > 1:
+def by_precision(name: str, batch: int, path: Path) -> dict[str, Path]:
+    """The file to run in each."""
+    if batch > 1:
         return {"fp16": path}
     if name != "minilm":
         return {"fp16": path, "fp32": path}
     from onnxruntime.quantization import quantize_dynamic
 
-    quantize_dynamic(path, folder / "int8.onnx")
-    return {"fp16": path, "fp32": path, "int8": folder / "int8.onnx"}
+    quantised = path.with_stem("int8")
+    quantize_dynamic(path, quantised)
+    return {"fp16": path, "fp32": path, "int8": quantised}
 
 
 def by_onnxruntime(path: Path, feeds: dict[str, Any]) -> Any:
@@ -121,8 +118,9 @@ def measure(name: str, batch: int, arguments: argparse.Namespace, ready: Any, gp
     with tempfile.TemporaryDirectory() as folder, musasim.open() as rank:
         try:
             model, inputs = build(name, batch)
-            feeds = {f"input{number}": x.numpy() for number, x in enumerate(inputs)}
-            paths = export(name, model, inputs, Path(folder))
+            exported = Path(folder, "model.onnx")
+            feeds = export(model, inputs, exported)
+            paths = by_precision(name, batch, exported)
             expected = {path: by_onnxruntime(path, feeds) for path in set(paths.values())}
             theirs = peers(model, inputs, arguments.compile and result.target > 0)
             ours = {

@@ -1,68 +1,104 @@
 """Whole models' times on a GPU, against a profile that has seen only `musasim bench` there.
 
     musasim bench --json > bench.json && musasim calibrate bench.json -o gpu.toml
-    python benchmarks/predicted_models.py gpu.toml
+    python benchmarks/predicted_models.py gpu.toml [--models NAME ...] [--batches 1 8 32]
 
-Each model is timed on this machine's GPU and on the simulator, in float16. With `--measured` the
-GPU's times come from a CSV file of model, batch and us. The exit status is 1 on a missed target.
+Each model is timed on this machine's GPU and on the simulator, in float16. Any of torchvision's
+classifiers may be named. `--save` keeps the GPU's times as a CSV file of model, batch and us, and
+`--measured` takes the models and their times from one. The exit status is 1 on a missed target.
 """
 
 from __future__ import annotations
 
 import argparse
 import csv
+import multiprocessing
 import statistics
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from architectures import build
-from models import TARGETED, export
+import torch
+from architectures import TARGETED, build, export
 
 import musasim
-from musasim import ops
+from musasim import files, ops
 from musasim.cli.common import print_table
+from musasim.perf.spreadsheet import to_csv
 
 BATCHES = (1, 8, 32)
 LARGEST_MEAN, LARGEST_WORST = 0.07, 0.15
-REPEATS = 50
+REPEATS, ROUNDS = 50, 5
+
+Job = tuple[str, int]
+Exported = tuple[Path, dict[str, Any]]
+
+
+def exported(job: Job, folder: str) -> Exported:
+    torch.set_num_threads(2)
+    path = Path(folder, "{}-{}.onnx".format(*job))
+    return path, export(*build(*job), path)
+
+
+def export_all(jobs: list[Job], folder: str) -> dict[Job, Exported]:
+    """Side by side, and all before the first is timed."""
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        return dict(zip(jobs, pool.map(exported, jobs, [folder] * len(jobs)), strict=True))
 
 
 def microseconds(path: Path, feeds: dict[str, Any], **options: Any) -> float:
     with musasim.open(**options) as rank, ops.Model(rank, path, precision="fp16") as model:
         plan = model.plan(feeds)
-        return min(plan.time(REPEATS) for _ in range(3)) * 1e6
+        plan.launch()
+        if not rank.device().times_are_real:
+            return plan.time(REPEATS) * 1e6
+        return statistics.median(plan.time(REPEATS) for _ in range(ROUNDS)) * 1e6
+
+
+def report(measured: dict[Job, float], simulated: dict[Job, float]) -> bool:
+    """Whether the targets hold."""
+    errors = {job: simulated[job] / measured[job] - 1 for job in measured}
+    rows = [
+        [*job, f"{measured[job]:.0f}", f"{simulated[job]:.0f}", f"{error:+.1%}"]
+        for job, error in errors.items()
+    ]
+    print_table(["model", ">batch", ">measured us", ">simulated us", ">error"], rows)
+    mean, worst = statistics.mean(map(abs, errors.values())), max(map(abs, errors.values()))
+    print(f"mean {mean:.1%}, at most {LARGEST_MEAN:.0%}")
+    print(f"worst {worst:.1%}, at most {LARGEST_WORST:.0%}")
+    return mean <= LARGEST_MEAN and worst <= LARGEST_WORST
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("profile")
+    parser.add_argument("--models", nargs="+", default=TARGETED, metavar="NAME")
+    parser.add_argument("--batches", nargs="+", type=int, default=BATCHES)
     parser.add_argument("--measured", type=Path, metavar="FILE.csv")
+    parser.add_argument("--save", type=Path, metavar="FILE.csv")
     arguments = parser.parse_args()
     stored = csv.DictReader(
         arguments.measured.read_text().splitlines() if arguments.measured else []
     )
-    known = {(row["model"], int(row["batch"])): float(row["us"]) for row in stored}
+    measured = {(row["model"], int(row["batch"])): float(row["us"]) for row in stored}
+    jobs = list(measured or product(arguments.models, arguments.batches))
 
-    rows, errors = [], []
-    for name, batch in known or product(TARGETED, BATCHES):
-        model, inputs = build(name, batch)
-        feeds = {f"input{number}": x.numpy() for number, x in enumerate(inputs)}
-        with tempfile.TemporaryDirectory() as folder:
-            path = export(name, model, inputs, Path(folder))["fp16"]
-            measured = known.get((name, batch)) or microseconds(path, feeds)
-            predicted = microseconds(path, feeds, sim=arguments.profile, timing_only=True)
-        errors.append(abs(predicted / measured - 1))
-        rows.append(
-            [name, batch, f"{measured:.0f}", f"{predicted:.0f}", f"{predicted / measured - 1:+.1%}"]
-        )
-    print_table(["model", ">batch", ">measured us", ">simulated us", ">error"], rows)
-    mean, worst = statistics.mean(errors), max(errors)
-    print(f"mean {mean:.1%}, at most {LARGEST_MEAN:.0%}")
-    print(f"worst {worst:.1%}, at most {LARGEST_WORST:.0%}")
-    return int(mean > LARGEST_MEAN or worst > LARGEST_WORST)
+    with tempfile.TemporaryDirectory() as folder:
+        models = export_all(jobs, folder)
+        measured = measured or {job: microseconds(*models[job]) for job in jobs}
+        if arguments.save:
+            rows = [
+                {"model": name, "batch": batch, "us": round(us, 1)}
+                for (name, batch), us in measured.items()
+            ]
+            files.write_text(arguments.save, to_csv(rows))
+        simulated = {
+            job: microseconds(*models[job], sim=arguments.profile, timing_only=True) for job in jobs
+        }
+    return int(not report(measured, simulated))
 
 
 if __name__ == "__main__":
