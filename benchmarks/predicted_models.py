@@ -3,9 +3,9 @@
     musasim bench --json > bench.json && musasim calibrate bench.json -o gpu.toml
     python benchmarks/predicted_models.py gpu.toml [--models NAME ...] [--batches 1 8 32]
 
-Each model is timed on this machine's GPU and on the simulator, in float16. Any of torchvision's
-classifiers may be named. `--save` keeps the GPU's times as a CSV file of model, batch and us, and
-`--measured` takes the models and their times from one. The exit status is 1 on a missed target.
+Each model is timed on this machine's GPU and on the simulator. Any of torchvision's classifiers
+may be named. `--save` keeps the GPU's times as a CSV file of model, batch and us, and `--measured`
+takes the models and their times from one. The exit status is 1 on a missed target.
 """
 
 from __future__ import annotations
@@ -49,8 +49,8 @@ def export_all(jobs: list[Job], folder: str) -> dict[Job, Exported]:
         return dict(zip(jobs, pool.map(exported, jobs, [folder] * len(jobs)), strict=True))
 
 
-def microseconds(path: Path, feeds: dict[str, Any], **options: Any) -> float:
-    with musasim.open(**options) as rank, ops.Model(rank, path, precision="fp16") as model:
+def microseconds(path: Path, feeds: dict[str, Any], precision: str, **options: Any) -> float:
+    with musasim.open(**options) as rank, ops.Model(rank, path, precision=precision) as model:
         plan = model.plan(feeds)
         plan.launch()
         if not rank.device().times_are_real:
@@ -77,6 +77,7 @@ def main() -> int:
     parser.add_argument("profile")
     parser.add_argument("--models", nargs="+", default=TARGETED, metavar="NAME")
     parser.add_argument("--batches", nargs="+", type=int, default=BATCHES)
+    parser.add_argument("--precision", choices=("fp16", "fp32"), default="fp16")
     parser.add_argument("--measured", type=Path, metavar="FILE.csv")
     parser.add_argument("--save", type=Path, metavar="FILE.csv")
     arguments = parser.parse_args()
@@ -87,7 +88,9 @@ def main() -> int:
     jobs = list(measured or product(arguments.models, arguments.batches))
 
     with tempfile.TemporaryDirectory() as folder:
-        models = export_all(jobs, folder)
+        models = {
+            job: (*found, arguments.precision) for job, found in export_all(jobs, folder).items()
+        }
         measured = measured or {job: microseconds(*models[job]) for job in jobs}
         if arguments.save:
             rows = [

@@ -36,6 +36,9 @@ from musasim.ops.kernels.source import DIVISOR, record, source, struct
 from musasim.ops.kernels.walk import COMMON_RANK, SECTOR, make_walk, walk_axes, walk_type
 from musasim.ops.tensor import Tensor
 
+IMPLEMENTATION = "musasim-gather"
+"""Each load waits for another, of its index."""
+
 
 def gather(ctx: Context, out: Tensor, x: Tensor, indices: Tensor, axis: int) -> None:
     """The slices of `x` along `axis` that `indices` names, as `numpy.take`."""
@@ -180,7 +183,8 @@ def _gather_kernel(
 
     def cost(out: Any, x: Any, indices: Any, lookup: Any) -> Cost:
         row = int(lookup["inner"]["value"]) * pack * dtype.itemsize
-        return Cost(bytes=out.nbytes + indices.nbytes + _fetched(out.nbytes // row, row, x.nbytes))
+        read = _fetched(out.nbytes // row, row, x.nbytes)
+        return Cost(bytes=out.nbytes + indices.nbytes + read, implementation=IMPLEMENTATION)
 
     lookup = struct(
         packs=INT64, inner=DIVISOR, chosen=DIVISOR, index_step=INT64, extents=(INT64, depth)
@@ -210,7 +214,7 @@ def _elements_kernel(dtype: DType, position: DType, rank: int, index: DType) -> 
 
     def cost(out: Any, x: Any, indices: Any, *_: Any) -> Cost:
         read = _fetched(out.nbytes // dtype.itemsize, dtype.itemsize, x.nbytes)
-        return Cost(bytes=out.nbytes + indices.nbytes + read)
+        return Cost(bytes=out.nbytes + indices.nbytes + read, implementation=IMPLEMENTATION)
 
     walk = walk_type(1, rank)
     text = source("gather_elements.mu", T=dtype, Position=position, Index=index, Walk=walk)
@@ -235,7 +239,7 @@ def _remap_kernel(dtype: DType, pack: int, rank: int, index: DType) -> Kernel:
 
     def cost(out: Any, x: Any, *_: Any) -> Cost:
         read = _fetched(out.nbytes // (pack * dtype.itemsize), pack * dtype.itemsize, x.nbytes)
-        return Cost(bytes=out.nbytes + read)
+        return Cost(bytes=out.nbytes + read, implementation=IMPLEMENTATION)
 
     axes = struct(count=INT64, extents=(DIVISOR, rank), strides=(INT64, rank), tables=(INT64, rank))
     text = source("remap.mu", T=dtype, Index=index, Axes=axes, PACK=pack)

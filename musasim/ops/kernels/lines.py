@@ -24,8 +24,6 @@ from musasim.ops.kernels.source import DIVISOR, Definition, record, struct
 from musasim.ops.tensor import Tensor
 
 LINES = struct(count=INT64, length=INT64, span=INT64, inner=DIVISOR, parts=DIVISOR)
-IMPLEMENTATION = "musasim-lines"
-"""A team's lanes wait for each other, which costs more than streaming does."""
 LARGEST_TEAM = 1024
 # The loads that a lane has in flight; narrow ones take twice as many to keep the memory busy.
 IN_FLIGHT = 4
@@ -48,6 +46,11 @@ class Style(NamedTuple):
     ragged: int
     """The pack, if it does not divide the rows; otherwise 0."""
     index_type: DType
+
+    @property
+    def implementation(self) -> str:
+        """A team's lanes wait for each other: along rows by shuffles, along columns at barriers."""
+        return "musasim-lines" if self.rows else "musasim-lines-columns"
 
     def definitions(self) -> dict[str, Definition]:
         return {

@@ -180,7 +180,8 @@ def _transpose_kernel(
 
     def cost(out: Any, x: Any, walk: Any, plane: Any) -> Cost:
         return Cost(
-            bytes=2 * dtype.itemsize * int(walk["count"] * plane["rows"] * plane["columns"])
+            bytes=2 * dtype.itemsize * int(walk["count"] * plane["rows"] * plane["columns"]),
+            implementation="musasim-transpose",
         )
 
     walk = walk_type(2, rank)

@@ -23,7 +23,6 @@ from musasim.ops.kernels.layout import (
     require_like,
 )
 from musasim.ops.kernels.lines import (
-    IMPLEMENTATION,
     LARGEST_TEAM,
     LINES,
     Style,
@@ -182,7 +181,7 @@ def _softmax_kernel(dtype: DType, log: bool, passes: _Passes) -> Kernel:
             bytes=(1 + passes.reads(2)) * x.nbytes,
             operations=14 * (x.nbytes // dtype.itemsize),
             precision=precision_of(dtype),
-            implementation=IMPLEMENTATION,
+            implementation=passes.style.implementation,
         )
 
     text = source(
@@ -228,7 +227,7 @@ def _layer_norm_kernel(norm: _Norm, passes: _Passes) -> Kernel:
             bytes=once + passes.reads(3 - norm.rms) * (1 + norm.residual) * x.nbytes,
             operations=8 * (x.nbytes // norm.dtype.itemsize),
             precision=precision_of(wide),
-            implementation=IMPLEMENTATION,
+            implementation=passes.style.implementation,
         )
 
     text = source(

@@ -38,7 +38,6 @@ from musasim.ops.kernels.layout import (
     require_like,
 )
 from musasim.ops.kernels.lines import (
-    IMPLEMENTATION,
     LINES,
     Style,
     Teams,
@@ -199,7 +198,7 @@ def _reduce_kernel(prepare: Expr, join: str, finish: Expr, pack: int, style: Sty
             bytes=out.nbytes + x.nbytes,
             operations=operations,
             precision=precision_of(total),
-            implementation=IMPLEMENTATION,
+            implementation=style.implementation,
         )
 
     text = source(
@@ -240,7 +239,7 @@ def _scan_kernel(dtype: DType, style: Style) -> Kernel:
             bytes=2 * x.nbytes,
             operations=operations,
             precision=precision_of(total),
-            implementation=IMPLEMENTATION,
+            implementation=style.implementation,
         )
 
     text = source("scan.mu", "", T=dtype, Total=total, RUN=RUN, **style.definitions())

@@ -37,7 +37,8 @@ def all_cases() -> Iterator[Case]:
         yield Case("copy", op, (nbytes,))
     yield Case("copy", "h2d_d2h_pinned", (1 << 27,))
     yield from (Case("p2p", "peer_copy", (1 << power,)) for power in (12, 20, 27))
-    operators = [*_memory_bound(), *_products(), *_convolutions(), *_bottlenecks(), *_attention()]
+    operators = [*_memory_bound(), *_products(), *_convolutions(), *_bottlenecks()]
+    operators += [*_narrow(), *_attention(), *_float32()]
     yield from operators
     # Inside a large model, a layer's weights and code have left the cache since their last use.
     yield from (case._replace(op=case.op + COLD) for case in operators[::_COLD_EVERY])
@@ -55,9 +56,11 @@ def _memory_bound() -> Iterator[Case]:
         yield Case("reduce", "reduce_sum", (rows, columns), "fp16")
     for shape in product((192, 1536, 6144), (320, 768)):
         yield from (Case("elementwise", op, shape, "fp16") for op in ("softmax", "layer_norm"))
+    yield from (Case("elementwise", "concat", (rows, 48), "fp16") for rows in (256, 4096, 65536))
     for batch in (1, 6, 16, 48):
         yield Case("reduce", "max_pool", (batch, 48, 128), "fp16")
         yield Case("reduce", "global_average_pool", (batch, 1024, 8), "fp16")
+        yield Case("reduce", "global_average_pool", (batch, 160, 24), "fp16")
 
 
 def _products() -> Iterator[Case]:
@@ -71,8 +74,6 @@ def _products() -> Iterator[Case]:
             yield Case("gemm", "linear_residual", (rows, width, width), "fp16")
     for rows in (256, 8192):
         yield Case("gemm", "linear_gelu", (rows, 2048, 512), "fp16")
-    for size in (256, 1024, 2048):
-        yield Case("gemm", "linear_bias", (size, size, size), "fp32")
 
 
 def _convolutions() -> Iterator[Case]:
@@ -107,6 +108,39 @@ def _bottlenecks() -> Iterator[Case]:
         else:
             yield Case("conv", "conv", (batch, narrow, side, narrow, 3, 1), "fp16")
             yield Case("conv", "conv", (batch, 2 * narrow, side, 2 * narrow, 3, 2), "fp16")
+
+
+def _narrow() -> Iterator[Case]:
+    """Few channels, in all or in a group, and the wide windows that go with them."""
+    for extents in ((1, 32, 128), (2, 64, 1024), (4, 512, 32), (8, 16, 512)):
+        yield Case("gemm", "linear_bias", extents, "fp16")
+    for batch in (2, 20):
+        for channels, side, groups in ((96, 48, 24), (192, 24, 24), (384, 12, 24)):
+            yield Case("conv", "grouped", (batch, channels, side, groups), "fp16")
+        for channels, side in ((16, 48), (32, 24), (64, 12)):
+            yield Case("conv", "conv", (batch, channels, side, 3 * channels, 3, 1), "fp16")
+        for shape in ((128, 48, 3, 1), (256, 24, 5, 1), (640, 12, 5, 2)):
+            yield Case("conv", "depthwise_silu", (batch, *shape), "fp16")
+        for shape in ((80, 48, 7, 1), (320, 12, 7, 1), (896, 6, 5, 1)):
+            yield Case("conv", "depthwise", (batch, *shape), "fp16")
+
+
+def _float32() -> Iterator[Case]:
+    """Its products and attention are other kernels than float16's."""
+    yield from (Case("gemm", "linear_bias", (size,) * 3, "fp32") for size in (256, 1024, 2048))
+    for rows in (192, 768, 3072):
+        yield Case("gemm", "linear_gelu", (rows, 1280, 320), "fp32")
+        yield Case("gemm", "linear_residual", (rows, 320, 1280), "fp32")
+    for batch in (2, 20):
+        yield Case("conv", "conv", (batch, 3, 256, 48, 5, 2), "fp32")
+        for side, narrow, wide in ((48, 32, 160), (24, 128, 640), (6, 448, 1792)):
+            yield Case("conv", "conv_residual", (batch, narrow, side, wide, 1, 1), "fp32")
+            yield Case("conv", "conv", (batch, wide, side, narrow, 1, 1), "fp32")
+            yield Case("conv", "conv", (batch, narrow, side, narrow, 3, 1), "fp32")
+        yield Case("conv", "conv", (batch, 192, 32, 192, 3, 2), "fp32")
+        yield Case("conv", "depthwise", (batch, 160, 48, 3, 1), "fp32")
+    for shape in ((1, 8, 192, 32), (4, 16, 96, 64), (24, 8, 192, 32)):
+        yield Case("attention", "attention", shape, "fp32")
 
 
 def _attention() -> Iterator[Case]:

@@ -55,6 +55,9 @@ class Workloads:
         order = np.random.default_rng(0).permutation(rows)
         return Workload([(rows, columns)], lambda x: ops.gather(x, order))
 
+    def concat(self, rows: int, columns: int) -> Workload:
+        return Workload([(rows, columns)] * 4, lambda *parts: ops.concat(parts, 1))
+
     def reduce_sum(self, rows: int, columns: int) -> Workload:
         return Workload([(rows, columns)], lambda x: ops.reduce_sum(x, [1]))
 
@@ -99,6 +102,16 @@ class Workloads:
         layer = self._convolution(channels, channels, window, stride, groups=channels)
         return Workload([(batch, channels, side, side)], layer, is_image=True)
 
+    def depthwise_silu(
+        self, batch: int, channels: int, side: int, window: int, stride: int
+    ) -> Workload:
+        layer = self._convolution(channels, channels, window, stride, channels, ops.silu)
+        return Workload([(batch, channels, side, side)], layer, is_image=True)
+
+    def grouped(self, batch: int, channels: int, side: int, groups: int) -> Workload:
+        layer = self._convolution(channels, channels, 3, 1, groups)
+        return Workload([(batch, channels, side, side)], layer, is_image=True)
+
     def attention(self, batch: int, heads: int, length: int, width: int) -> Workload:
         scale = np.array(width**-0.5, self._dtype)
 
@@ -131,14 +144,20 @@ class Workloads:
         return Graph(inputs, outputs, nodes, {})
 
     def _convolution(
-        self, channels: int, outputs: int, window: int, stride: int, groups: int = 1
+        self,
+        channels: int,
+        outputs: int,
+        window: int,
+        stride: int,
+        groups: int = 1,
+        activation: Callable[..., Any] = ops.relu,
     ) -> Callable[..., Any]:
         taps = self._weight(outputs, channels // groups, window, window)
         bias = self._weight(outputs)
 
         def layer(x: Value, *residuals: Value) -> Any:
             sums = ops.conv(x, taps, bias, strides=stride, pads=window // 2, group=groups)
-            return ops.relu(functools.reduce(ops.add, residuals, sums))
+            return activation(functools.reduce(ops.add, residuals, sums))
 
         return layer
 

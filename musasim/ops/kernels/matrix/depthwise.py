@@ -20,6 +20,8 @@ AXES = 3
 THREADS = 128
 # A thread holds the inputs that its outputs share in registers.
 MOST_SHARED_INPUTS = 80
+# As in depthwise.mu. With more, a thread waits for each line of the window in turn.
+LINES_UNROLLED = 3
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,8 @@ def depthwise_convolution(ctx: Context, product: Product, patch: Patch) -> None:
             bytes=product.bytes,
             operations=product.operations,
             precision=product.sums.name,
+            depth=math.prod(taps) if math.prod(taps[:-1]) > LINES_UNROLLED else 0,
+            finishing=out.size * finish.expr.operations,
             implementation="musasim-depthwise",
         ),
         largest_index=product.largest_index,

@@ -16,6 +16,7 @@ from musasim.ops.kernels.matrix.walk import By, Fields, moved, walk, with_axis
 from musasim.ops.kernels.source import Definition
 
 BAND = 8
+CACHE_LINE = 128
 # Roughly, the instructions that take one sum through shared memory to its place in the output.
 STAGING_OPERATIONS = 24
 
@@ -41,6 +42,7 @@ def tiled_product(ctx: Context, product: Product, tiling: Tiling) -> None:
     bands = ceil_div(down, BAND) if across > BAND else down
     band = ceil_div(down, bands)
     blocks, steps = tiling.blocks(product), ceil_div(product.depth, tiling.k)
+    lines = tiling.m * _scatter(product) + tiling.n
     family = "convolution" if math.prod(product.taps) > 1 else "product"
     precision = product.a.dtype if tiling.fragment else product.sums
     launch(
@@ -72,7 +74,7 @@ def tiled_product(ctx: Context, product: Product, tiling: Tiling) -> None:
             matrix=tiling.fragment is not None,
             tiles=blocks,
             depth=steps * tiling.k / tiling.slices,
-            reloads=blocks * (tiling.m + tiling.n) * steps * tiling.k * product.a.dtype.itemsize,
+            reloads=blocks * lines * steps * tiling.k * product.a.dtype.itemsize,
             finishing=blocks * tiling.m * tiling.n * tiling.slices * STAGING_OPERATIONS
             + product.out.size * product.finish.expr.operations,
             implementation=f"musasim-tiled-{family if tiling.fragment else 'plain'}",
@@ -100,6 +102,15 @@ def tiled_product(ctx: Context, product: Product, tiling: Tiling) -> None:
             **definitions,
         },
     )
+
+
+def _scatter(product: Product) -> float:
+    """The bytes that the cache serves for each that is used, when narrow groups share its lines."""
+    a = product.a
+    if not product.window or a.strides[-1] != 1 or not a.size:
+        return 1
+    pixel, group = (count * a.dtype.itemsize for count in (abs(a.strides[-2]), a.shape[-1]))
+    return max(min(pixel, CACHE_LINE) / group, 1)
 
 
 def _image(product: Product) -> Fields:

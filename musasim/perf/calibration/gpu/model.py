@@ -78,6 +78,7 @@ _OF_THE_CODE = {
 _OF_BENCHED_CODE = _OF_THE_CODE | {
     # Few of them leave the cache, so one outlier could otherwise drag this far down.
     "memory_efficiency": (0.1, 1, 0.8),
+    "depth_time": (1e-11, 1e-6, 3e-9),
     "finish_rate": (1e10, 1e16, 3e13),
     "tail_loss": (0.05, 1, 0.7),
 }
