@@ -24,8 +24,10 @@ from musasim.ops.trials import Problem, Trials, Tunable, describe, dry_run
 
 FORMAT = 1
 LARGEST_FILE = 64 << 20
-# With fewer operations than this, a launch's fixed cost is all there is to measure.
+# With fewer operations than this, a launch's fixed cost is all there is to measure...
 SMALLEST_TUNED = 1 << 19
+# ...unless each result takes this many, which the plain kernel does mostly one after another.
+DEEPEST_UNTUNED = 512
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,8 @@ def choose(
 def device_to_tune(ctx: Context, problem: Tunable) -> Device | None:
     """None if the problem is too small to matter, or is a constant being folded on the host."""
     device: Device | None = getattr(ctx, "device", None)
-    return device if problem.operations >= SMALLEST_TUNED else None
+    is_deep = problem.operations > DEEPEST_UNTUNED * problem.out.size
+    return device if is_deep or problem.operations >= SMALLEST_TUNED else None
 
 
 def measure(

@@ -155,6 +155,10 @@ def test_with_no_room_for_a_copy_the_plain_one_serves(ctx, tmp_path):
     assert not (tmp_path / "tuning").exists()
 
 
+def test_a_tiny_problem_is_tuned_if_it_is_deep(ctx):
+    assert choose(ctx, doubling(ctx, 64, operations=64 * 2048), [FAST, SLOW]) is FAST
+
+
 def test_nothing_is_timed_if_it_is_tiny_or_tuning_is_off(ctx, tmp_path, monkeypatch):
     assert choose(ctx, doubling(ctx, operations=100), [FAST, SLOW]) is SLOW
     monkeypatch.setenv("MUSASIM_TUNE", "0")

@@ -56,7 +56,7 @@ def _memory_bound() -> Iterator[Case]:
         yield Case("reduce", "reduce_sum", (rows, columns), "fp16")
     for shape in product((192, 1536, 6144), (320, 768)):
         yield from (Case("elementwise", op, shape, "fp16") for op in ("softmax", "layer_norm"))
-    yield from (Case("elementwise", "concat", (rows, 48), "fp16") for rows in (256, 4096, 65536))
+    yield from (Case("elementwise", "concat", (rows, 48), "fp16") for rows in (256, 4096, 16384))
     for batch in (1, 6, 16, 48):
         yield Case("reduce", "max_pool", (batch, 48, 128), "fp16")
         yield Case("reduce", "global_average_pool", (batch, 1024, 8), "fp16")
