@@ -43,7 +43,8 @@ _STREAMING = 1 << 30
 """The bytes of a bandwidth test that does not state its size."""
 _SECTOR = 64
 _TILED = "musasim-tiled"
-_DIRECT_CONVOLUTION = "musasim-tiled-convolution"
+_SLOW, _AVOIDED = Implementation(latency=1.0), Implementation(latency=1e6)
+_SHALLOWEST = Implementation(depth_time=1.0)
 _COPIES: dict[str, list[tuple[int | None, int | None]]] = {
     "h2d": [(None, 0)],
     "d2h": [(0, None)],
@@ -212,23 +213,24 @@ def _our_ways(profile: Profile, case: Case) -> list[tuple[Cost, ...]]:
     chip = profile.gpu
     key = case, chip.dialect, chip.arch, chip.processors, chip.warp_size, chip.shared_memory
     if key not in _planned and has_workload(case):
-        ways = [_costs_avoiding(profile, case, BLAS)]
+        ways = [_costs_steered(profile, case, {BLAS: _AVOIDED})]
         used = {cost.implementation for cost in ways[0]}
         if case.kind in ("gemm", "conv") and any(name.startswith(_TILED) for name in used):
-            ways.append(_costs_avoiding(profile, case, _TILED))
-        if _DIRECT_CONVOLUTION in used:
-            ways.append(_costs_avoiding(profile, case, BLAS, _DIRECT_CONVOLUTION))
+            ways.append(_costs_steered(profile, case, {_TILED: _AVOIDED}))
+            if case.kind == "conv":
+                # Winograd's sums are a ninth as deep as a direct convolution's.
+                ways.append(_costs_steered(profile, case, {BLAS: _AVOIDED, _TILED: _SHALLOWEST}))
         _planned[key] = list(dict.fromkeys(filter(None, ways)))
     return _planned.get(key, [])
 
 
-def _costs_avoiding(profile: Profile, case: Case, *avoided: str) -> tuple[Cost, ...]:
-    """Planned where every launch is slow, and one of an avoided implementation far slower."""
+def _costs_steered(
+    profile: Profile, case: Case, steered: dict[str, Implementation]
+) -> tuple[Cost, ...]:
+    """Planned where every launch is slow, and the steered implementations decide the way."""
     from musasim.perf.bench.workloads import time_operator
 
-    latencies = {OURS: 1.0, BLAS: 1.0} | dict.fromkeys(avoided, 100.0)
-    steered = {name: Implementation(latency=latency) for name, latency in latencies.items()}
-    profile = structs.replace(profile, implementation=steered)
+    profile = structs.replace(profile, implementation={OURS: _SLOW, BLAS: _SLOW} | steered)
     try:
         with launch.open(sim=profile, timing_only=True, checks=False) as rank:
             steps = time_operator(rank, case, 1)
