@@ -14,7 +14,7 @@ from musasim.hardware.loading import load_profile
 from musasim.hardware.profile import Coverage, Profile, Provenance
 from musasim.hardware.schema import field_for
 from musasim.interface.errors import UsageError
-from musasim.perf.calibration.collective_rows import as_collective
+from musasim.perf.calibration.collective_rows import as_collective, spans_gpus
 from musasim.perf.calibration.contract import Experiment, Point, RowModel
 from musasim.perf.calibration.errors import Errors
 from musasim.perf.calibration.fitting import LOOSENESS, Floats, Problem, fit
@@ -58,9 +58,10 @@ class Calibration:
 
 
 def base_for(rows: Sequence[Measurement]) -> str:
-    """The built-in profile that most of the rows belong to."""
+    """The built-in profile that most of the rows belong to, and that has the GPUs for them all."""
     names = [model.built_in(rows[at]) for model, positions in by_model(rows) for at in positions]
-    known = [name for name in names if name]
+    fewest_gpus = 2 if any(map(spans_gpus, rows)) else 1
+    known = [name for name in names if name and load_profile(name).host.gpus >= fewest_gpus]
     return max(dict.fromkeys(known), key=known.count, default=DEFAULT_BASE)
 
 

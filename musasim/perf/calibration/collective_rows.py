@@ -16,7 +16,7 @@ from musasim.perf.collectives.predicting import Forecast, by_library
 from musasim.perf.collectives.routing import Routing, typical_seed
 from musasim.perf.collectives.task import ALGORITHMS, MOE, ROOTED, Task
 from musasim.perf.measurements.records import operation_name
-from musasim.perf.measurements.rows import CollectiveRow, GpuRow
+from musasim.perf.measurements.rows import CollectiveRow, GpuRow, Measurement
 
 # The makers' rates one way: a GPU's through a switch, or a pair's in a mesh. Efficiencies are
 # fitted beside them, so they need only be ceilings. The first pattern that matches is used.
@@ -86,6 +86,12 @@ class Solved(NamedTuple):
 def full_rate(operation: str, group: float = inf) -> float:
     """Our broadcast and reduce cross a group's links nearly twice, and a library's chain once."""
     return max(1.0, 2 - 2 / group) if operation in ROOTED else 1.0
+
+
+def spans_gpus(row: Measurement) -> bool:
+    """Whether it says something of the links between GPUs, which a profile of one card lacks."""
+    is_shared = isinstance(row, GpuRow) and row.kind in ("p2p", "collective")
+    return is_shared or isinstance(row, CollectiveRow)
 
 
 def as_collective(row: GpuRow) -> CollectiveRow | None:

@@ -6,14 +6,22 @@ from dataclasses import replace
 
 import pytest
 
+import musasim
 from musasim.cli.main import main
 from musasim.hardware.loading import load_profile
+from musasim.perf.bench import as_row
+from musasim.perf.bench.cases import Case, all_cases
+from musasim.perf.bench.workloads import time_operator
+from musasim.perf.calibration.calibrating import base_for, calibrate
+from musasim.perf.calibration.checking import check
 from musasim.perf.calibration.gpu.model import MODEL
 from musasim.perf.calibration.validating import run_trial
 from musasim.perf.measurements import GpuRow, published
 from tests.support import ROOT
 
+MEASURED = ROOT / "benchmarks"
 SOME = ["launch", "copy", "p2p", "relu", "softmax", "max_pool", "linear_gelu", "attention"]
+SOME += ["relu_cold", "depthwise_cold"]
 
 
 def command(capsys, *argv):
@@ -68,17 +76,58 @@ def test_each_published_row_is_predicted_from_the_others():
 
 
 @pytest.mark.slow
-def test_the_h200_profile_still_fits_its_measurements(capsys):
-    measured = ROOT / "benchmarks" / "h200" / "bench.csv"
-    rows = json.loads(command(capsys, "validate", measured))["rows"]
-    assert {row["profile"] for row in rows} == {"h200"}
+@pytest.mark.parametrize(("card", "median"), [("h100", 0.055), ("h200", 0.05)])
+def test_a_built_in_profile_still_fits_its_measurements(capsys, card, median):
+    rows = json.loads(command(capsys, "validate", MEASURED / card / "bench.csv"))["rows"]
+    assert {row["profile"] for row in rows} == {card}
     errors = [abs(row["error"]) for row in rows]
-    assert statistics.median(errors) < 0.05
+    assert statistics.median(errors) < median
     assert statistics.quantiles(errors, n=10)[-1] < 0.22
 
 
+@pytest.mark.parametrize(
+    ("op", "slower", "verdict"),
+    [
+        ("linear_gelu", 1.4, "plausible"),
+        ("linear_gelu", 2, "short"),
+        ("h2d_pageable", 1.4, "plausible"),
+        ("h2d_pinned", 1.4, "short"),
+        ("relu", 1.4, "short"),
+        ("relu", 1, "healthy"),
+    ],
+)
+def test_check_is_strict_only_where_memory_or_a_link_sets_the_time(op, slower, verdict):
+    largest = max((case for case in all_cases() if case.op == op), key=lambda case: case.shape)
+    profile = load_profile("h100")
+    (expected,) = MODEL.predict(profile, [as_row(largest, 1)])
+    (finding,) = check([as_row(largest, slower * expected.si)], profile)
+    assert finding.verdict == verdict
+
+
+@pytest.mark.parametrize(("gpu", "alone"), [("H100 80GB HBM3", "h100"), ("H200", "h200")])
+def test_rows_between_gpus_are_not_held_to_a_profile_of_one_card(gpu, alone):
+    launch, peer = (
+        replace(as_row(next(case for case in all_cases() if case.kind == kind), 1e-5), gpu=gpu)
+        for kind in ("launch", "p2p")
+    )
+    reduced = replace(peer, kind="collective", implementation="nccl", op="all_reduce", ranks=8)
+    assert base_for([launch]) == alone
+    assert base_for([launch, peer]) == base_for([launch, reduced]) == "s5000"
+    assert check([reduced], None) == []
+    assert calibrate([launch, peer], assess=False).rows == [launch, peer]
+
+
+def test_narrow_groups_pay_for_whole_cache_lines():
+    def reloads_per_operation(groups):
+        with musasim.open(sim="h100", timing_only=True) as rank:
+            (step,) = time_operator(rank, Case("conv", "grouped", (8, 256, 32, groups), "fp16"), 1)
+        return step.costs[-1].reloads / (8 * 32 * 32 * 256 * 256 // groups)
+
+    assert reloads_per_operation(32) > 8 * reloads_per_operation(4)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("profile", ["h200", "s5000"])
+@pytest.mark.parametrize("profile", ["h100", "s5000"])
 def test_calibration_weighs_the_ways_that_the_simulator_does(capsys, tmp_path, profile):
     bench(capsys, tmp_path / "bench.json", "gemm", "conv", "--sim", profile)
     rows = json.loads(command(capsys, "validate", tmp_path / "bench.json"))["rows"]

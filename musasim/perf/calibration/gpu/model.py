@@ -17,8 +17,9 @@ from musasim.interface.kernel import Cost
 from musasim.perf.bench import OURS, as_row
 from musasim.perf.bench.cases import COLD, all_cases
 from musasim.perf.calibration import collectives
-from musasim.perf.calibration.collective_rows import as_collective
+from musasim.perf.calibration.collective_rows import as_collective, spans_gpus
 from musasim.perf.calibration.contract import (
+    Expectation,
     Experiment,
     Point,
     Prediction,
@@ -30,11 +31,13 @@ from musasim.perf.calibration.contract import (
 from musasim.perf.calibration.gpu.work import Work, work_of
 from musasim.perf.measurements.rows import GpuRow
 
-_BUILT_IN = {"S5000": "s5000", "S4000": "s4000", "H200": "h200"}
+_BUILT_IN = {"S5000": "s5000", "S4000": "s4000", "H100 80GB HBM3": "h100", "H200": "h200"}
 _GUESS = Provenance("assumed", "a first guess, which the measurements did not move")
 _RATE = 1e8, 1e14
 _MOMENT = 1e-8, 1e-3
 _NOISE_OF_TUNED_KERNELS = 0.1
+_SLOWEST_LOOSE = 1.5
+_FIRM_LIMITS = "memory", "PCIe", "GPU link"
 _STATES_KEPT = 30
 
 # Each parameter's bounds, and where a fit starts if the profile says nothing of it.
@@ -121,8 +124,17 @@ class GpuModel(RowModel[GpuRow]):
 
     def noise(self, rows: Sequence[GpuRow]) -> float:
         """Each shape suits our tiles a little more or less, in ways that no cost declares."""
-        tuned = any(row.implementation == OURS and row.kind in ("gemm", "conv") for row in rows)
-        return _NOISE_OF_TUNED_KERNELS if tuned else super().noise(rows)
+        return _NOISE_OF_TUNED_KERNELS if any(map(_is_tuned, rows)) else super().noise(rows)
+
+    def expect(
+        self, profile: Profile | None, rows: Sequence[GpuRow]
+    ) -> Sequence[Expectation | None]:
+        return [
+            found._replace(poorest=found.poorest * _SLOWEST_LOOSE)
+            if found and _is_loose(row, found.expected.limit)
+            else found
+            for row, found in zip(rows, super().expect(profile, rows), strict=True)
+        ]
 
     def point(self, row: GpuRow) -> Point | None:
         if collective := as_collective(row):
@@ -135,11 +147,11 @@ class GpuModel(RowModel[GpuRow]):
         return " ".join(filter(None, (row.implementation, row.op, size or None, row.dtype)))
 
     def built_in(self, row: GpuRow) -> str | None:
-        name = (row.gpu or "").upper()
-        return next((profile for card, profile in _BUILT_IN.items() if card in name), None)
+        name = _profile_of_card(row)
+        return None if name and spans_gpus(row) and load_profile(name).host.gpus < 2 else name
 
     def fittable(self, rows: Sequence[GpuRow]) -> tuple[Sequence[GpuRow], Sequence[str]]:
-        cards = [self.built_in(row) or row.gpu for row in rows]
+        cards = [_profile_of_card(row) or row.gpu for row in rows]
         card = max(dict.fromkeys(cards), key=cards.count)
         kept = [row for row, own in zip(rows, cards, strict=True) if own == card]
         left = len(rows) - len(kept)
@@ -205,6 +217,21 @@ class GpuModel(RowModel[GpuRow]):
             keys = filter(_bearing_on(cost).get, known)
             found |= {f"implementation.{cost.implementation}.{key}": known[key] for key in keys}
         return found
+
+
+def _profile_of_card(row: GpuRow) -> str | None:
+    name = (row.gpu or "").upper()
+    return next((profile for card, profile in _BUILT_IN.items() if card in name), None)
+
+
+def _is_tuned(row: GpuRow) -> bool:
+    return row.implementation == OURS and row.kind in ("gemm", "conv", "attention")
+
+
+def _is_loose(row: GpuRow, limit: str) -> bool:
+    """Whether a healthy GPU may miss the model by far, for the sake of a shape or of its host."""
+    is_our_time = row.implementation == OURS and row.quantity == "time"
+    return is_our_time and (_is_tuned(row) or limit not in _FIRM_LIMITS)
 
 
 def _bearing_on(cost: Cost) -> dict[str, object]:
