@@ -76,10 +76,10 @@ def test_each_published_row_is_predicted_from_the_others():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("card", "median"), [("h100", 0.055), ("h200", 0.05)])
+@pytest.mark.parametrize(("card", "median"), [("h100", 0.045), ("h200", 0.05)])
 def test_a_built_in_profile_still_fits_its_measurements(capsys, card, median):
     rows = json.loads(command(capsys, "validate", MEASURED / card / "bench.csv"))["rows"]
-    assert {row["profile"] for row in rows} == {card}
+    assert {(row["profile"], row["fitted"]) for row in rows} == {(card, True)}
     errors = [abs(row["error"]) for row in rows]
     assert statistics.median(errors) < median
     assert statistics.quantiles(errors, n=10)[-1] < 0.22
