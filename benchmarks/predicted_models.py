@@ -5,7 +5,8 @@
 
 Each model is timed on this machine's GPU and on the simulator. Any of torchvision's classifiers
 may be named. `--save` keeps the GPU's times as a CSV file of model, batch and us, and `--measured`
-takes the models and their times from one. The exit status is 1 on a missed target.
+takes the models and their times from one. The exit status is 1 on a missed target, and 2
+on bad input. It needs torch and torchvision.
 """
 
 from __future__ import annotations
@@ -22,16 +23,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from architectures import TARGETED, build, export
+import torchvision
+from architectures import TARGETED, TRANSFORMERS, build, export
 
 import musasim
 from musasim import files, ops
 from musasim.cli.common import print_table
+from musasim.hardware.loading import load_profile
+from musasim.interface.errors import MusasimError, UsageError, suggestion
 from musasim.perf.spreadsheet import to_csv
 
 BATCHES = (1, 8, 32)
 LARGEST_MEAN, LARGEST_WORST = 0.07, 0.15
 REPEATS, ROUNDS = 50, 5
+LARGEST_FILE = 1 << 20
 
 Job = tuple[str, int]
 Exported = tuple[Path, dict[str, Any]]
@@ -58,6 +63,17 @@ def microseconds(path: Path, feeds: dict[str, Any], precision: str, **options: A
         return statistics.median(plan.time(REPEATS) for _ in range(ROUNDS)) * 1e6
 
 
+def read_times(path: Path) -> dict[Job, float]:
+    rows = csv.DictReader(files.read_text(path, LARGEST_FILE).splitlines())
+    try:
+        times = {(row["model"], int(row["batch"])): float(row["us"]) for row in rows}
+    except (KeyError, TypeError, ValueError, csv.Error):
+        times = {}
+    if not times or not all(batch > 0 and us > 0 for (_, batch), us in times.items()):
+        raise UsageError(f"{path} needs the header model,batch,us and rows like resnet50,1,318.5")
+    return times
+
+
 def report(measured: dict[Job, float], simulated: dict[Job, float]) -> bool:
     """Whether the targets hold."""
     errors = {job: simulated[job] / measured[job] - 1 for job in measured}
@@ -81,11 +97,20 @@ def main() -> int:
     parser.add_argument("--measured", type=Path, metavar="FILE.csv")
     parser.add_argument("--save", type=Path, metavar="FILE.csv")
     arguments = parser.parse_args()
-    stored = csv.DictReader(
-        arguments.measured.read_text().splitlines() if arguments.measured else []
-    )
-    measured = {(row["model"], int(row["batch"])): float(row["us"]) for row in stored}
+    try:
+        return compare(arguments)
+    except MusasimError as error:
+        parser.error(str(error))
+
+
+def compare(arguments: argparse.Namespace) -> int:
+    load_profile(arguments.profile)
+    measured = read_times(arguments.measured) if arguments.measured else {}
     jobs = list(measured or product(arguments.models, arguments.batches))
+    known = [*TRANSFORMERS, *torchvision.models.list_models(torchvision.models)]
+    for name, _ in jobs:
+        if name not in known:
+            raise UsageError(f"there is no model {name!r}. {suggestion(name, known)}")
 
     with tempfile.TemporaryDirectory() as folder:
         models = {

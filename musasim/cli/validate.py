@@ -59,7 +59,10 @@ def main(argv: list[str]) -> int:
         common.print_json(map(_record, entries), simulated=True, summary=summary)
         _print_unmodelled(results, profile)
         return 0
-    print("SIMULATED: the predictions come from a model, not from hardware.\n")
+    print("SIMULATED: the predictions come from a model, not from hardware.")
+    if simulated := sum(bool(result.row.simulated) for result in results):
+        print(f"So do {simulated} of the {len(results)} figures given: they validate nothing.")
+    print()
     if arguments.rows or len(results) <= _MOST_ROWS_SHOWN:
         _print_rows(results)
     if summary:
@@ -129,8 +132,9 @@ def _print_rows(results: Sequence[Comparison]) -> None:
                 result.prediction.limit if result.prediction else None,
             )
         )
+    given = ">given" if any(result.row.simulated for result in results) else ">measured"
     common.print_table(
-        ["test", ">measured", ">simulated", "unit", ">error", "point", "limited by"], lines
+        ["test", given, ">simulated", "unit", ">error", "point", "limited by"], lines
     )
     print()
 

@@ -97,7 +97,7 @@ def _changed(profile: Profile, key: str, value: object, provenance: Provenance) 
     changed = profile.with_values({key: value}, provenance)
     if profile.measured and list(changed.parameters()) != list(profile.parameters()):
         # Other hardware was measured, so every result is now an extrapolation.
-        return msgspec.structs.replace(changed, measured=())
+        return msgspec.structs.replace(changed, measured=(), outgrown=profile.measured)
     return changed
 
 

@@ -44,6 +44,8 @@ class Coverage(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Queue pairs, or ranks."""
     points: tuple[tuple[int, int], ...] = ()
     """The very sizes and counts that were fitted, if they are recorded."""
+    cases: dict[str, tuple[str, ...]] = {}
+    """For GPU work, the shapes that were fitted of each operator and type."""
 
 
 class Profile(Struct, frozen=True, kw_only=True):
@@ -60,6 +62,8 @@ class Profile(Struct, frozen=True, kw_only=True):
     provenance: dict[str, Provenance]
     measured: tuple[Coverage, ...] = ()
     faults: tuple[Fault, ...] = ()
+    outgrown: tuple[Coverage, ...] = ()
+    """What `measured` was until a value changed. The other values still come from those rows."""
 
     def parameters(self) -> Iterator[tuple[str, Any]]:
         """Each dotted key with its value."""

@@ -10,12 +10,14 @@ from musasim.hardware.loading import FORMAT
 from musasim.hardware.profile import Coverage, Profile
 from musasim.hardware.schema import field_for
 
+_WIDTH = 96
+
 
 def profile_text(
     profile: Profile, base: Profile, extends: str, comments: Sequence[str] = ()
 ) -> str:
     """What differs from `base`, in value or provenance. `extends` is how the file names that."""
-    wrapper = textwrap.TextWrapper(96, break_on_hyphens=False)
+    wrapper = textwrap.TextWrapper(_WIDTH, break_on_hyphens=False)
     lines = [f"# {line}" for comment in comments for line in wrapper.wrap(_plain(comment))]
     lines += [f"format = {FORMAT}", f"extends = {_string(extends)}"]
     lines.append(f"description = {_string(profile.description)}")
@@ -47,10 +49,19 @@ def _coverage(known: Coverage) -> Iterator[str]:
     yield f"bytes = {list(known.bytes)}"
     yield f"count = {list(known.count)}"
     if known.points:
-        pairs = " ".join(f"[{size},{count}]," for size, count in known.points)
-        yield "points = ["
-        yield from textwrap.wrap(pairs, 96, initial_indent="  ", subsequent_indent="  ")
-        yield "]"
+        yield from _array("points", [f"[{size},{count}]" for size, count in known.points])
+    if known.cases:
+        yield "[measured.cases]"
+    for operator, shapes in known.cases.items():
+        yield from _array(_string(operator), [_string(shape) for shape in shapes])
+
+
+def _array(key: str, items: list[str]) -> list[str]:
+    text = ", ".join(items)
+    if len(line := f"{key} = [{text}]") <= _WIDTH:
+        return [line]
+    lines = textwrap.wrap(text, _WIDTH - 2, break_long_words=False)
+    return [f"{key} = [", *(f"  {line}" for line in lines), "]"]
 
 
 def _string(text: str) -> str:

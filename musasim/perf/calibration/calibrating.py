@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -117,6 +118,8 @@ def _fit_kind(
     tick()
 
     profile = model.finish(_profile_at(problem, point, polished), before, rows)
+    if any(row.simulated for row in rows):
+        profile = _with_nothing_newly_measured(profile, before)
     measured = (*before.measured, *_coverage(model, rows))
     result.profile = structs.replace(profile, measured=measured)
     result.rows += rows
@@ -174,6 +177,16 @@ def _profile_at(problem: Problem, point: Floats, rows: Sequence[Measurement]) ->
     return problem.start.with_values(values, Provenance("fitted", source))
 
 
+def _with_nothing_newly_measured(profile: Profile, before: Profile) -> Profile:
+    """What simulated rows state of their hardware was not measured."""
+    stated = {
+        key: Provenance("assumed", f"{origin.source} (simulated)")
+        for key, origin in profile.provenance.items()
+        if origin.kind == "measured" and origin is not before.origin(key)
+    }
+    return structs.replace(profile, provenance=profile.provenance | stated)
+
+
 def _misses(model: RowModel[Any], profile: Profile, rows: Sequence[Measurement]) -> list[float]:
     pairs = zip(rows, model.predict(profile, rows), strict=True)
     return [found.si / row.si - 1 for row, found in pairs if found]
@@ -191,8 +204,14 @@ def _poorly_fitted(
 
 def _coverage(model: RowModel[Any], rows: Sequence[Measurement]) -> list[Coverage]:
     groups: dict[tuple[str, str], set[Point]] = {}
-    for point in filter(None, map(model.point, rows)):
-        groups.setdefault((point.what, point.memory), set()).add(point)
+    cases: dict[str, dict[str, tuple[str, ...]]] = defaultdict(dict)
+    for row in rows:
+        if point := model.point(row):
+            groups.setdefault((point.what, point.memory), set()).add(point)
+            if case := model.case(row):
+                operator, shape = case
+                shapes = cases[point.what].get(operator, ())
+                cases[point.what][operator] = shapes if shape in shapes else (*shapes, shape)
     ranges = []
     for points in groups.values():
         first, last = min(points), max(points)
@@ -204,6 +223,7 @@ def _coverage(model: RowModel[Any], rows: Sequence[Measurement]) -> list[Coverag
                 bytes=(first.bytes, last.bytes),
                 count=(min(numbers), max(numbers)),
                 points=tuple((point.bytes, point.number) for point in sorted(points)),
+                cases=cases[first.what],
             )
         )
     return ranges

@@ -135,6 +135,10 @@ class RowModel(ABC, Generic[R]):
         """`rows` are the published ones."""
         return ()
 
+    def case(self, row: R) -> tuple[str, str] | None:
+        """The row's operator and its shape, where its point is too little to tell it by."""
+        return None
+
     def is_inside(self, profile: Profile, row: R) -> bool:
         """Whether the prediction is no extrapolation."""
         point = self.point(row)

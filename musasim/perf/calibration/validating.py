@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from msgspec import structs
+
 from musasim.hardware.loading import load_profile
 from musasim.hardware.profile import Profile
 from musasim.perf.calibration.calibrating import Progress, calibrate
@@ -129,15 +131,22 @@ def summarise(results: Iterable[Comparison]) -> dict[tuple[str, str, bool], Erro
 
 
 def _was_fitted(model: RowModel[Any], profile: Profile, row: Measurement) -> bool:
-    point = model.point(row)
+    point, case = model.point(row), model.case(row)
     if point is None:
         return False
+    profile = structs.replace(profile, measured=profile.measured or profile.outgrown)
     ranges = [r for r in profile.measured if (r.what, r.memory) == (point.what, point.memory)]
+    if case and any(known.cases for known in ranges):
+        operator, shape = case
+        is_listed = any(shape in known.cases.get(operator, ()) for known in ranges)
+        return is_listed and model.is_inside(profile, row)
     if any(known.points for known in ranges):
         at_a_point = any((point.bytes, point.number) in known.points for known in ranges)
         return at_a_point and model.is_inside(profile, row)
     # The built-in profiles were fitted to the published figures of their hardware.
-    return model.built_in(row) == profile.name and (point, row.si) in _published_figures(model)
+    name = model.built_in(row)
+    is_from_it = name is not None and profile.measured == load_profile(name).measured
+    return is_from_it and (point, row.si) in _published_figures(model)
 
 
 @cache

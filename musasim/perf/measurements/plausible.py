@@ -3,8 +3,16 @@
 from __future__ import annotations
 
 import math
+import re
 
-from musasim.perf.measurements.rows import SMALL_MESSAGE, UNITS, CollectiveRow, PerftestRow, Row
+from musasim.perf.measurements.rows import (
+    SMALL_MESSAGE,
+    UNITS,
+    CollectiveRow,
+    GpuRow,
+    PerftestRow,
+    Row,
+)
 
 _GBPS = UNITS["Gb/s"][1]
 _MTUS = (256, 512, 1024, 2048, 4096)
@@ -34,6 +42,8 @@ def objection(row: Row) -> str | None:
         return _perftest_objection(row)
     if row.ranks == 0:
         return "0 ranks is impossible"
+    if isinstance(row, GpuRow) and re.search(r"(^|[x,*])\s*-\d", row.shape or ""):
+        return f"a shape of {row.shape} is impossible"
     return _collective_objection(row) if isinstance(row, CollectiveRow) else None
 
 

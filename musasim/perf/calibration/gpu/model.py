@@ -28,7 +28,7 @@ from musasim.perf.calibration.contract import (
     Trial,
     Unknown,
 )
-from musasim.perf.calibration.gpu.work import Work, work_of
+from musasim.perf.calibration.gpu.work import Work, short_type, work_of
 from musasim.perf.measurements.rows import GpuRow
 
 _BUILT_IN = {"S5000": "s5000", "S4000": "s4000", "H100 80GB HBM3": "h100", "H200": "h200"}
@@ -142,16 +142,35 @@ class GpuModel(RowModel[GpuRow]):
         size = row.bytes or math.prod(map(int, re.findall(r"\d+", row.shape or "")))
         return Point(f"{row.implementation or OURS} {row.kind}", size)
 
+    def case(self, row: GpuRow) -> tuple[str, str] | None:
+        if as_collective(row):
+            return None
+        words = row.op or row.kind, short_type(row) or row.dtype
+        shape = "x".join(re.findall(r"\d+", row.shape or "")) or str(row.bytes or "")
+        return " ".join(filter(None, words)), shape
+
+    def is_inside(self, profile: Profile, row: GpuRow) -> bool:
+        point, case = self.point(row), self.case(row)
+        cards = {_profile_of_card(name) for name in (row.gpu, profile.gpu.name)} - {None}
+        if row.implementation == OURS and len(cards) > 1:
+            return False
+        listed = [r.cases for r in profile.measured if point and r.what == point.what and r.cases]
+        if not (case and listed):
+            return super().is_inside(profile, row)
+        operator, shape = case
+        shapes = [known for cases in listed for known in cases.get(operator, ())]
+        return shape in shapes or (bool(shapes) and super().is_inside(profile, row))
+
     def describe(self, row: GpuRow) -> str:
         size = row.shape or (row.bytes and f"{row.bytes} B")
         return " ".join(filter(None, (row.implementation, row.op, size or None, row.dtype)))
 
     def built_in(self, row: GpuRow) -> str | None:
-        name = _profile_of_card(row)
+        name = _profile_of_card(row.gpu)
         return None if name and spans_gpus(row) and load_profile(name).host.gpus < 2 else name
 
     def fittable(self, rows: Sequence[GpuRow]) -> tuple[Sequence[GpuRow], Sequence[str]]:
-        cards = [_profile_of_card(row) or row.gpu for row in rows]
+        cards = [_profile_of_card(row.gpu) or row.gpu for row in rows]
         card = max(dict.fromkeys(cards), key=cards.count)
         kept = [row for row, own in zip(rows, cards, strict=True) if own == card]
         left = len(rows) - len(kept)
@@ -219,8 +238,8 @@ class GpuModel(RowModel[GpuRow]):
         return found
 
 
-def _profile_of_card(row: GpuRow) -> str | None:
-    name = (row.gpu or "").upper()
+def _profile_of_card(gpu: str | None) -> str | None:
+    name = (gpu or "").upper()
     return next((profile for card, profile in _BUILT_IN.items() if card in name), None)
 
 
@@ -231,7 +250,9 @@ def _is_tuned(row: GpuRow) -> bool:
 def _is_loose(row: GpuRow, limit: str) -> bool:
     """Whether a healthy GPU may miss the model by far, for the sake of a shape or of its host."""
     is_our_time = row.implementation == OURS and row.quantity == "time"
-    return is_our_time and (_is_tuned(row) or limit not in _FIRM_LIMITS)
+    # A cold time is the small difference of two large ones.
+    is_cold = (row.op or "").endswith(COLD)
+    return is_our_time and (_is_tuned(row) or is_cold or limit not in _FIRM_LIMITS)
 
 
 def _bearing_on(cost: Cost) -> dict[str, object]:

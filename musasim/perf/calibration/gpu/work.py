@@ -37,6 +37,17 @@ _TYPES = {
     "fp8": ("float8", 1),
     "int8": ("int8", 1),
 }
+_TYPE_NAMES = {name: short for short, (long, _) in _TYPES.items() for name in (short, long)} | {
+    "double": "fp64",
+    "f64": "fp64",
+    "float": "fp32",
+    "f32": "fp32",
+    "half": "fp16",
+    "f16": "fp16",
+    "e4m3": "fp8",
+    "e5m2": "fp8",
+    "uint8": "int8",
+}
 _ARRAYS = {"fill": 1, "add": 3, "mul": 3, "triad": 3, "fused_exp_add": 3}
 """How many an elementwise operator moves, where that is not two."""
 _STREAMING = 1 << 30
@@ -70,9 +81,10 @@ def work_of(profile: Profile, row: GpuRow) -> Work | None:
     if row.kind in COPIES:
         return _copy(profile, row)
     extents = tuple(map(int, re.findall(r"\d+", row.shape or "")))
-    if 0 in extents:
+    is_of_unknown_type = row.dtype and not short_type(row)
+    if 0 in extents or (is_of_unknown_type and row.kind in ("gemm", "conv", "attention")):
         return None
-    case = Case(row.kind or "", row.op or "", extents, row.dtype)
+    case = Case(row.kind or "", row.op or "", extents, short_type(row))
     if row.implementation == OURS and (ways := _our_ways(profile, case.warm)):
         operations = sum(cost.operations for cost in ways[0])
         if row.kind == "gemm":
@@ -146,10 +158,13 @@ def _copy(profile: Profile, row: GpuRow) -> Work | None:
     return Work(time, nbytes * len(ways))
 
 
+def short_type(row: GpuRow) -> str | None:
+    """Such as `fp16` for `float16` or `half`. None if it is unstated or unknown."""
+    return _TYPE_NAMES.get((row.dtype or "").lower().partition("_")[0])
+
+
 def _type_of(row: GpuRow) -> tuple[str, int]:
-    text = (row.dtype or "fp32").lower()
-    names = {name: entry for short, entry in _TYPES.items() for name in (short, entry[0])}
-    return names.get(text.partition("_")[0], _TYPES["fp32"])
+    return _TYPES[short_type(row) or "fp32"]
 
 
 def _cost(row: GpuRow, nbytes: float, operations: float = 0) -> Cost:
