@@ -24,6 +24,7 @@ def edit(path, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
+@pytest.mark.slow
 def test_the_example_passes_under_several_seeds(project):
     assert "15 passed" in run_pytest(project, "--musasim-seeds", "3")
 

@@ -78,6 +78,7 @@ def test_a_project_of_several_files_builds_with_ordinary_flags(emulation, tmp_pa
     assert (folder / "greet.d").read_text().startswith("greet.o: greet.cpp")
 
 
+@pytest.mark.slow
 def test_cmake_finds_the_toolkit_and_follows_a_changed_header(emulation, tmp_path):
     if not (shutil.which("cmake") and shutil.which("make")):
         unavailable("this needs CMake and make")

@@ -52,11 +52,13 @@ def test_every_core_operator_is_there():
     assert [name for name in CORE if not onnx_graph.find(name, NEWEST_OPSET)] == []
 
 
+@pytest.mark.slow
 def test_the_listed_cases_pass(cases):
     assert len(CASES) == 1326
     assert failures(cases, CASES) == {}
 
 
+@pytest.mark.slow
 def test_the_cases_of_the_further_operators_pass(cases):
     # Noise cannot be compared.
     further = {*MEANINGS, *BY_DEFINITION, *onnx_graph.CONTROL} - {*CORE, "RandomUniformLike"}

@@ -347,6 +347,7 @@ def test_refusals_come_before_anything_runs(tmp_path):
             read_model(entry["mnn"])
 
 
+@pytest.mark.slow
 def test_a_refused_operator_has_the_name_that_mnn_gives_it(tmp_path):
     names = {*UNREAD_OPS.values(), "Im2Col", "Col2Im", "CastLike", "TensorArrayInsert"}
     jobs = {}

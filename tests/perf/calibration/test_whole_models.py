@@ -39,6 +39,7 @@ def mean_and_worst(profile, measured, precision="fp16"):
     return statistics.mean(errors), max(errors)
 
 
+@pytest.mark.slow
 def test_the_h100_profile_predicts_the_nine():
     mean, worst = mean_and_worst("h100", "h100/models.csv")
     assert mean < 0.045

@@ -98,7 +98,8 @@ def test_the_kernels_and_peer_copies_on_the_stand_in_driver():
 
 @pytest.mark.parametrize(
     ("nodes", "per_node", "count"),
-    [(19, 1, 1), pytest.param(17, 1, 1601, marks=pytest.mark.slow), (17, 2, 4099)],
+    [pytest.param(*case, marks=pytest.mark.slow) for case in [(19, 1, 1), (17, 1, 1601)]]
+    + [(17, 2, 4099)],
 )
 def test_a_prime_number_of_hosts(nodes, per_node, count):
     cases = [case for case in EVERY if case[1] in ("tree", "hierarchical")]
