@@ -1,4 +1,4 @@
-"""Running commands and tests in a guest that has Soft-RoCE devices, for tests marked slow.
+"""Running commands and tests in a guest that has Soft-RoCE devices, for tests marked guest.
 
 A boot costs 10 s or more, and Python is some twenty times slower there, so put many cases in one
 call. The guest has rxe0 (192.0.2.1) and rxe1 (192.0.2.2), and no way out. It sees this machine's

@@ -64,6 +64,7 @@ def test_a_signal_that_comes_while_the_command_starts_is_not_lost(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.guest
 def test_device_memory_registers_with_real_verbs(emulation):
     program = emulation.build("gpudirect.c", "-libverbs")
     script = """

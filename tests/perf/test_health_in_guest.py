@@ -11,7 +11,7 @@ import pytest
 from tests import guest
 from tests.support import ROOT, unavailable
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.guest]
 
 DEBIAN_PYVERBS = Path("/usr/lib/python3/dist-packages/pyverbs")
 MUSASIM = [sys.executable, "-m", "musasim"]

@@ -8,7 +8,7 @@ import pytest
 from tests import guest
 from tests.support import ROOT
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.guest]
 CONTRACT = ROOT / "tests" / "contract"
 EMULATE = [sys.executable, "-m", "musasim", "emulate", "--"]
 

@@ -8,7 +8,9 @@ import pytest
 
 import musasim
 from musasim import ops
-from musasim.cli.main import main
+from musasim.hardware.loading import load_profile
+from musasim.perf.calibration.calibrating import calibrate
+from musasim.perf.measurements import read_text
 from tests.perf.calibration.architectures import graph_and_feeds
 from tests.support import ROOT
 
@@ -57,9 +59,9 @@ def test_it_predicts_them_in_float32():
 @pytest.mark.parametrize(
     ("rows", "base"), [("h100/bench.csv", "s5000"), ("h200/recalibration.csv", "h200")]
 )
-def test_a_new_calibration_meets_the_targets(tmp_path, rows, base):
-    profile = tmp_path / "gpu.toml"
-    assert main(["calibrate", str(MEASURED / rows), "--extends", base, "-o", str(profile)]) == 0
+def test_a_new_calibration_meets_the_targets(rows, base):
+    benched = read_text((MEASURED / rows).read_text(), rows).rows
+    profile = calibrate(benched, load_profile(base), assess=False).profile
     mean, worst = mean_and_worst(profile, Path(rows).with_name("models.csv"))
     assert mean <= 0.07
     assert worst <= 0.15

@@ -83,6 +83,7 @@ def test_ranks_that_disagree_are_told():
 
 
 @pytest.mark.slow
+@pytest.mark.guest
 def test_between_processes_on_soft_roce():
     done = guest.run(sys.executable, programs.__file__, "check_all_on_host", 3)
     assert "checked [9, 9, 9]" in done.stdout, done.stdout + done.stderr

@@ -13,7 +13,7 @@ from musasim.cli.main import PERFTEST_TOOLS
 from tests import guest
 from tests.support import ROOT, unavailable
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.guest]
 
 # Debian's tools would take the link-local GID.
 COMMANDS = {"ours": ["musasim", "{tool}"], "debian": ["{tool}", "-F", "-x", "1"]}
