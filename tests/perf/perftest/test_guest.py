@@ -27,12 +27,14 @@ with musasim.open() as rank:
     rank.device().load(example["FILL"], example["TOTAL"])
 """
 
+# A slow guest takes longer over a large message than the usual 67 ms before it is sent again.
+EVERY_SIZE = "-a -n 5 -u 18"
 AGAINST_DEBIAN = [
     *(f"{tool} -n 50" for tool in PERFTEST_TOOLS),
     *(
         f"{tool} {options}"
         for tool in ("ib_write_bw", "ib_send_bw")
-        for options in ("-a -n 5", "-b -n 50", "-D 2 -s 4K", "-q 4 -n 50 -s 7408", "-R -n 50")
+        for options in (EVERY_SIZE, "-b -n 50", "-D 2 -s 4K", "-q 4 -n 50 -s 7408", "-R -n 50")
     ),
     "ib_write_bw -c UC -n 50 -s 1K",
     "ib_send_bw -c UD -n 50 -s 1K",
