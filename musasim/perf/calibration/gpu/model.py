@@ -28,7 +28,7 @@ from musasim.perf.calibration.contract import (
     Trial,
     Unknown,
 )
-from musasim.perf.calibration.gpu.work import Work, short_type, work_of
+from musasim.perf.calibration.gpu.work import Work, extents_of, short_type, work_of
 from musasim.perf.measurements.rows import GpuRow
 
 _BUILT_IN = {"S5000": "s5000", "S4000": "s4000", "H100 80GB HBM3": "h100", "H200": "h200"}
@@ -139,14 +139,14 @@ class GpuModel(RowModel[GpuRow]):
     def point(self, row: GpuRow) -> Point | None:
         if collective := as_collective(row):
             return collectives.MODEL.point(collective)
-        size = row.bytes or math.prod(map(int, re.findall(r"\d+", row.shape or "")))
+        size = row.bytes or math.prod(extents_of(row))
         return Point(f"{row.implementation or OURS} {row.kind}", size)
 
     def case(self, row: GpuRow) -> tuple[str, str] | None:
         if as_collective(row):
             return None
         words = row.op or row.kind, short_type(row) or row.dtype
-        shape = "x".join(re.findall(r"\d+", row.shape or "")) or str(row.bytes or "")
+        shape = "x".join(map(str, extents_of(row))) or str(row.bytes or "")
         return " ".join(filter(None, words)), shape
 
     def is_inside(self, profile: Profile, row: GpuRow) -> bool:
@@ -225,7 +225,7 @@ class GpuModel(RowModel[GpuRow]):
         # Only streaming kernels tell the chip's own costs from an implementation's.
         if any(row.kind in ("elementwise", "cache") for row, _ in works):
             found |= _OF_THE_CHIP
-        if any(work.costs and (row.op or "").endswith(COLD) for row, work in works):
+        if any(work.costs and _is_cold(row) for row, work in works):
             found |= _OF_COLD_CASES
         costs = [cost for _, work in works for cost in work.costs]
         costs += [Cost(bytes=1) for row, _ in works if row.op == "d2d"]
@@ -247,12 +247,15 @@ def _is_tuned(row: GpuRow) -> bool:
     return row.implementation == OURS and row.kind in ("gemm", "conv", "attention")
 
 
+def _is_cold(row: GpuRow) -> bool:
+    return (row.op or "").endswith(COLD)
+
+
 def _is_loose(row: GpuRow, limit: str) -> bool:
     """Whether a healthy GPU may miss the model by far, for the sake of a shape or of its host."""
     is_our_time = row.implementation == OURS and row.quantity == "time"
     # A cold time is the small difference of two large ones.
-    is_cold = (row.op or "").endswith(COLD)
-    return is_our_time and (_is_tuned(row) or is_cold or limit not in _FIRM_LIMITS)
+    return is_our_time and (_is_tuned(row) or _is_cold(row) or limit not in _FIRM_LIMITS)
 
 
 def _bearing_on(cost: Cost) -> dict[str, object]:

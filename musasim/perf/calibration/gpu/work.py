@@ -80,7 +80,7 @@ def work_of(profile: Profile, row: GpuRow) -> Work | None:
         return _launch(row.op or "")
     if row.kind in COPIES:
         return _copy(profile, row)
-    extents = tuple(map(int, re.findall(r"\d+", row.shape or "")))
+    extents = extents_of(row)
     is_of_unknown_type = row.dtype and not short_type(row)
     if 0 in extents or (is_of_unknown_type and row.kind in ("gemm", "conv", "attention")):
         return None
@@ -156,6 +156,10 @@ def _copy(profile: Profile, row: GpuRow) -> Work | None:
         return host + works[0].latency + seconds, works[0].bound
 
     return Work(time, nbytes * len(ways))
+
+
+def extents_of(row: GpuRow) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", row.shape or "")))
 
 
 def short_type(row: GpuRow) -> str | None:
