@@ -1,6 +1,7 @@
-"""Programs and commands that follow the first release's manual run unchanged."""
+"""Programs and commands that follow a release's manual run unchanged."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,9 @@ import pytest
 from onnx import TensorProto, helper, save
 
 import musasim
-from tests.released.support import BLOCKS, output_of
+from tests.bridge.torch.test_stand_in import require_pytorch
+from tests.ops.generation.tiny_models import write_folder
+from tests.released.support import RELEASES, block, of_releases, output_of
 
 slow = pytest.mark.slow
 
@@ -24,7 +27,7 @@ def python(*words):
 
 
 def run_block(name, **names):
-    exec(BLOCKS[name], names)
+    exec(block(name), names)
     return names
 
 
@@ -54,10 +57,57 @@ def test_examples(words, shown):
     assert shown in python(*words.split())
 
 
-@pytest.mark.parametrize("name", ["interface python 1", "collectives python 1"])
+@slow
+@of_releases("format2")
+def test_the_overlap_example():
+    serial, overlapped = map(float, re.findall(r"([\d.]+) ms", python("examples/overlap.py")))
+    assert overlapped < serial
+
+
+@slow
+@of_releases("format2")
+def test_the_pytorch_programs():
+    require_pytorch()
+    Path("examples/ci/test_guide.py").write_text(block("guides/ci python 1"))
+    assert "10 passed" in python("-m", "pytest", "examples/ci")
+    Path("train.py").write_text(block("guides/pytorch python 1"))
+    emulate = ["-m", "musasim", "emulate", "--sim", "s5000", "--"]
+    assert python(*emulate, sys.executable, "train.py", "64").count("tokens/s") == 3
+
+
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [
+        ("format1", "interface python 1"),
+        ("format1", "collectives python 1"),
+        ("format2", "interface python 2"),
+        ("format2", "collectives python 2"),
+    ],
+)
 def test_blocks_that_check_themselves(name):
-    assert "assert musasim.run" in BLOCKS[name]
+    assert "\nassert " in block(name)
     run_block(name)
+
+
+@of_releases("format2")
+def test_the_layers_block():
+    printed = []
+    run_block("gpu-model python 1", print=printed.append)
+    cache_bytes = 32 * 8192 * 8 * 128 * 2
+    assert 1 < printed[0] / (cache_bytes / 4.8e12) < 3
+
+
+@of_releases("format2")
+def test_the_plan_blocks():
+    assert run_block("plan python 1")["best"].step_time_s > 0
+    assert run_block("serving python 1")["best"].tpot_ms > 0
+
+
+@slow
+@of_releases("format2")
+def test_the_generate_block(tmp_path):
+    reply = run_block("generate python 1", folder=write_folder(tmp_path))["reply"]
+    assert reply.tokens and reply.tpot_ms > 0
 
 
 def test_the_kernel_block():
@@ -77,7 +127,7 @@ def test_the_operator_block():
 def test_the_custom_operator_block():
     """The block is a part of the example, which has its kernel and its `__main__`."""
     before, _, rest = Path("examples/custom_operator.py").read_text().partition("def infer")
-    program = before + BLOCKS["operators python 2"] + rest[rest.index("\nif __name__") :]
+    program = before + block("operators python 2") + rest[rest.index("\nif __name__") :]
     assert python("-c", program).startswith("[[0.0")
 
 
@@ -88,6 +138,7 @@ def test_the_model_block():
     assert names["seconds"] > 0 and names["steps"]
 
 
+@of_releases(*RELEASES)
 def test_the_perftest_block():
     names = run_block("perftest python 1")
     assert 100 < names["row"].gbps < 400 and names["row"].limit
@@ -102,7 +153,7 @@ def test_the_perftest_blocks_program():
 @slow
 def test_the_time_budget_block():
     start = "import numpy as np\nfrom pipeline import scale\nVALUES = np.ones(1 << 18, 'f4')\n"
-    Path("examples/ci/test_block.py").write_text(start + BLOCKS["testing python 1"])
+    Path("examples/ci/test_block.py").write_text(start + block("testing python 1"))
     assert "1 passed" in python("-m", "pytest", "examples/ci/test_block.py")
 
 
