@@ -34,6 +34,12 @@ class Case(NamedTuple):
     def warm(self) -> Case:
         return self._replace(op=self.op.removesuffix(COLD))
 
+    @property
+    def operator(self) -> tuple[str, int]:
+        """Its workload, and the bits of its weights if they are quantised, as in `gemv_int4`."""
+        name, _, bits = self.warm.op.partition("_int")
+        return (name, int(bits)) if bits in ("4", "8") else (self.warm.op, 0)
+
 
 def all_cases() -> Iterator[Case]:
     """Powers of two and their neighbours: a spread of sizes that belongs to no one model."""
@@ -50,6 +56,8 @@ def all_cases() -> Iterator[Case]:
     larger = [*_llm_gemms(), *_transformer_layers(), *_groups(), *_wide_convolutions(), *_glue()]
     yield from larger
     yield from (case._replace(op=case.op + COLD) for case in larger[::3])
+    yield from _between_gemms()
+    yield from _decoder_layers()
     yield from _library()
 
 
@@ -222,6 +230,43 @@ def _glue() -> Iterator[Case]:
     for rows, (wide, narrow) in product((1, 28), ((224, 12), (640, 40), (1280, 320))):
         yield Case("gemm", "linear_bias", (rows, narrow, wide), "fp16")
         yield Case("gemm", "linear_bias", (rows, wide, narrow), "fp16")
+
+
+def _between_gemms() -> Iterator[Case]:
+    """What a transformer does besides its projections."""
+    shape: tuple[int, ...]
+    for shape in ((96, 896), (1536, 640), (5120, 1152)):
+        for op in ("rms_norm", "residual_norm", "gate"):
+            yield Case("elementwise", op, shape, "fp16")
+    for batch, length, width in product((1, 24), (160, 640), (64, 128)):
+        yield Case("attention", "causal_attention", (batch, 10, length, width), "fp16")
+    for windows, heads in ((4, 10), (48, 5), (160, 10), (1536, 5)):
+        yield Case("attention", "attention", (windows, heads, 36, 32), "fp16")
+    for shape in ((12, 96, 96, 320), (160, 320, 320, 48), (24, 640, 896, 640)):
+        yield Case("gemm", "batched_matmul", shape, "fp16")
+
+
+def _decoder_layers() -> Iterator[Case]:
+    """A token finds neither its weights nor its keys in the cache."""
+    matrices = (640, 640), (2560, 1536), (1536, 6144), (5120, 3584), (3584, 12288), (98304, 1536)
+    for bits in "", "_int8", "_int4":
+        for matrix in matrices:
+            yield Case("gemm", f"gemv{bits}{COLD}", (1, *matrix), "fp16")
+        for matrix in (2560, 640), (6144, 1536), (12288, 3584):
+            yield Case("gemm", f"gated_gemv{bits}{COLD}", (1, *matrix), "fp16")
+        for matrix in matrices[:3]:
+            yield Case("gemm", f"gemv{bits}", (1, *matrix), "fp16")
+    for rows, matrix in product((12, 160, 1280), matrices[:4]):
+        yield Case("gemm", "linear_int4", (rows, *matrix), "fp16")
+    for rows in (12, 160, 1280):
+        yield Case("gemm", "linear_int8", (rows, *matrices[2]), "fp16")
+    for (heads, shared, width), keys in product(((12, 4, 64), (24, 6, 128)), (48, 384, 1536, 6144)):
+        yield Case("attention", f"cached{COLD}", (heads, shared, 1, keys, width), "fp16")
+        yield Case("attention", "cached", (heads, shared, 96, keys, width), "fp16")
+        if keys < 1536:
+            yield Case("attention", "cached", (heads, shared, 1, keys, width), "fp16")
+    for op, words in product(("greedy_token", "sampled_token"), (12288, 40960, 163840)):
+        yield Case("reduce", op, (words,), "fp16")
 
 
 def _library() -> Iterator[Case]:
