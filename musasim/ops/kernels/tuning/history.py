@@ -36,7 +36,9 @@ class Tuned:
 
 
 def nearest(history: Iterable[Tuned], outline: Outline) -> Tuned | None:
-    alike = (tuned for tuned in history if tuned.outline.structure == outline.structure)
+    """A layer's own earlier tuning, if it has any, is not passed over for another layer's."""
+    alike = [tuned for tuned in history if tuned.outline.structure == outline.structure]
+    alike = [tuned for tuned in alike if tuned.outline.widths == outline.widths] or alike
     near = (tuned for tuned in alike if max(outline.ratios(tuned.outline)) <= MAX_RATIO)
     return min(near, key=lambda tuned: outline.ratios(tuned.outline), default=None)
 
