@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,23 @@ TRANSFORMERS = {
     "distilgpt2": (50257, 768, 6),
     "bert_base": (30522, 768, 12),
 }
-"""Each one's words, width and layers. Any other name but "llama" is torchvision's."""
-TUNED = ("resnext50_32x4d", "swin_t", "vit_b_16", "llama")
+"""Each one's words, width and layers."""
+_DECODER = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 6}
+CONFIGURED: dict[str, dict[str, int]] = {
+    "bert": {},
+    "gpt2": {},
+    "t5": {},
+    "whisper": {},
+    "deit": {},
+    "albert": {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12},
+    "llama": {**_DECODER, "num_attention_heads": 16, "num_key_value_heads": 4},
+    "gpt_neox": {**_DECODER, "num_attention_heads": 16},
+}
+"""Changes to the default configs of `transformers`. Any other name is torchvision's."""
+SIGNALS = {"whisper": (80, 3000), "deit": (3, 224, 224)}
+TUNED = ("resnext50_32x4d", "swin_t", "convnext_tiny", "vit_b_16", "bert", "llama")
 """Kernels and passes were written with these and `TARGETED` in view, and not the following."""
-HELD_OUT = ("regnet_y_1_6gf", "convnext_tiny", "efficientnet_b0", "bert_base")
+HELD_OUT = ("mnasnet1_0", "wide_resnet50_2", "efficientnet_v2_s", "albert", "gpt_neox", "deit")
 TOKENS, MAX_TOKENS = 128, 512
 HEADS = 12
 
@@ -72,51 +86,28 @@ class Transformer(nn.Module):
         return functional.linear(self.norm(x), self.words.weight) if self.causal else x
 
 
-class LlamaLayer(nn.Module):
-    """With grouped queries, and spelled as the `transformers` library spells it."""
+class Configured(nn.Module):
+    """A model of the `transformers` library, or its encoder, that gives its last hidden state."""
 
-    def __init__(self, width: int, head: int = 64, group: int = 4) -> None:
+    def __init__(self, name: str) -> None:
+        from transformers import AutoConfig, AutoModel
+
         super().__init__()
-        self.head, self.group = head, group
-        self.gains = nn.ParameterList(1 + torch.randn(width) / 10 for _ in range(2))
-        self.query, self.key, self.value, self.mix, self.gate, self.up = (
-            nn.Linear(width, columns, bias=False)
-            for columns in (width, width // group, width // group, width, 4 * width, 4 * width)
-        )
-        self.down = nn.Linear(4 * width, width, bias=False)
+        config = AutoConfig.for_model(name, use_cache=False, **CONFIGURED[name])
+        model = AutoModel.from_config(config)
+        self.model = model.get_encoder() if config.is_encoder_decoder else model
+        randomise_biases(self)
 
-    def norm(self, x: Tensor, which: int) -> Tensor:
-        wide = x.float()
-        wide = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-5)
-        return self.gains[which] * wide.to(x.dtype)
-
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        y, half = self.norm(x, 0), self.head // 2
-        q, k, v = (
-            project(y).view(*x.shape[:2], -1, self.head).transpose(1, 2)
-            for project in (self.query, self.key, self.value)
-        )
-        q, k = (z * cos + torch.cat((-z[..., half:], z[..., :half]), -1) * sin for z in (q, k))
-        k, v = (z[:, :, None].expand(-1, -1, self.group, -1, -1).reshape(q.shape) for z in (k, v))
-        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.mix(mixed.transpose(1, 2).reshape(x.shape))
-        y = self.norm(x, 1)
-        return x + self.down(functional.silu(self.gate(y)) * self.up(y))
+    def forward(self, x: Tensor, kept: Tensor | None = None) -> Tensor:
+        mask = {} if kept is None else {"attention_mask": kept}
+        return self.model(x, **mask).last_hidden_state
 
 
-class Llama(nn.Module):
-    def __init__(self, words: int = 32000, width: int = 1024, layers: int = 6) -> None:
-        super().__init__()
-        self.words = nn.Embedding(words, width)
-        self.layers = nn.ModuleList(LlamaLayer(width) for _ in range(layers))
-        angles = torch.outer(torch.arange(MAX_TOKENS), 1e4 ** -(torch.arange(32) / 32)).repeat(1, 2)
-        self.cos, self.sin = nn.Buffer(angles.cos()), nn.Buffer(angles.sin())
-
-    def forward(self, ids: Tensor) -> Tensor:
-        x = self.words(ids)
-        for layer in self.layers:
-            x = layer(x, self.cos[: ids.shape[1]], self.sin[: ids.shape[1]])
-        return x
+def randomise_biases(model: nn.Module) -> None:
+    """The exporter drops a bias of zeros, which no trained model has."""
+    for name, bias in model.named_parameters():
+        if name.endswith("bias") and not bias.any():
+            nn.init.normal_(bias, std=0.02)
 
 
 def image_model(name: str) -> nn.Module:
@@ -136,10 +127,7 @@ def image_model(name: str) -> nn.Module:
         # ConvNeXt's blocks start with no effect.
         if hasattr(module, "layer_scale"):
             nn.init.uniform_(module.layer_scale, 0.1, 0.3)
-        # The exporter drops a bias of zeros, which no trained model has.
-        for name, bias in module.named_parameters(recurse=False):
-            if name.endswith("bias") and not bias.any():
-                nn.init.normal_(bias, std=0.02)
+    randomise_biases(model)
     with torch.no_grad():
         model(torch.randn(2, 3, 224, 224))
     return model
@@ -147,21 +135,27 @@ def image_model(name: str) -> nn.Module:
 
 def build(name: str, batch: int) -> tuple[nn.Module, tuple[Tensor, ...]]:
     torch.manual_seed(0)
-    if name == "llama":
-        return Llama().eval(), (torch.randint(32000, (batch, TOKENS)),)
-    if name not in TRANSFORMERS:
+    if name in SIGNALS:
+        return Configured(name).eval(), (torch.randn(batch, *SIGNALS[name]),)
+    if name not in {*TRANSFORMERS, *CONFIGURED}:
         return image_model(name).eval(), (torch.randn(batch, 3, 224, 224),)
-    words, width, layers = TRANSFORMERS[name]
     kept = torch.arange(TOKENS) < torch.randint(TOKENS // 2, TOKENS, (batch, 1))
+    if name in CONFIGURED:
+        return Configured(name).eval(), (torch.randint(30000, (batch, TOKENS)), kept.long())
+    words, width, layers = TRANSFORMERS[name]
     inputs = torch.randint(words, (batch, TOKENS)), kept.long()
     return Transformer(words, width, layers, causal=name == "distilgpt2").eval(), inputs
+
+
+def feeds_of(inputs: Sequence[Tensor]) -> dict[str, Any]:
+    return {f"input{number}": x.numpy() for number, x in enumerate(inputs)}
 
 
 def export(
     model: nn.Module, inputs: tuple[Tensor, ...], path: Path, axes: int = 0
 ) -> dict[str, Any]:
     """Writes it as ONNX, with each input's first `axes` open, and gives its inputs by name."""
-    feeds = {f"input{number}": x.numpy() for number, x in enumerate(inputs)}
+    feeds = feeds_of(inputs)
     torch.onnx.export(
         model,
         tuple(x[:2] for x in inputs) if axes else inputs,

@@ -15,15 +15,17 @@ import multiprocessing
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from architectures import HELD_OUT, TUNED, build, export
+from architectures import HELD_OUT, TUNED, build, export, feeds_of
 from replay import captured, race
 
 import musasim
@@ -32,7 +34,9 @@ from musasim.cli.printing import print_table
 
 MIN_MEAN, MIN_RATIO = 1.2, 0.95
 MIN_COSINE = 0.999
-PROCESSES = 8
+PROCESSES = 12
+
+Inputs = Sequence[torch.Tensor]
 
 
 @dataclass
@@ -49,55 +53,79 @@ class Result:
 
 
 class Contest:
-    """One model at one batch size: exported, compiled by PyTorch, and read by us."""
+    """One model at one batch size: compiled by PyTorch, and read by us."""
 
-    def __init__(self, rank: musasim.Rank, name: str, batch: int, eager: bool) -> None:
-        torch.backends.cudnn.benchmark = False
-        self.name, self.batch = name, batch
-        model, inputs = build(name, batch)
-        with tempfile.TemporaryDirectory() as folder:
-            self.feeds = export(model, inputs, path := Path(folder, "model.onnx"), axes=1)
-            self.model = ops.Model(rank, path, precision="fp16")
+    def __init__(
+        self, rank: musasim.Rank, name: str, module: torch.nn.Module, path: Path, inputs: Inputs
+    ) -> None:
+        self.name, self.batch = name, len(inputs[0])
+        self.feeds = feeds_of(inputs)
+        self.model = ops.Model(rank, path, precision="fp16")
         with torch.no_grad():
-            self.expected = model.cuda()(*(x.cuda() for x in inputs)).cpu().numpy()
-        torch.backends.cudnn.benchmark = True
-        self.theirs = {peer: captured(run) for peer, run in peers(model, inputs, eager).items()}
+            self.expected = module(*(x.cuda() for x in inputs)).cpu().numpy()
+        layouts = (torch.contiguous_format, torch.channels_last)[: 1 + (inputs[0].ndim == 4)]
+        halves = [halved(module, inputs, layout) for layout in layouts]
+        self.eager = {f"eager {n}": partial(half, *x) for n, (half, x) in enumerate(halves)}
+        self.compiled = compiled_ahead(*halves[-1])
 
-    def run(self, profile: bool) -> Result:
+    def run(self, arguments: argparse.Namespace) -> Result:
+        torch.backends.cudnn.benchmark = True
+        peers = {"compiled": self.compiled} | (self.eager if arguments.eager else {})
+        theirs = {peer: captured(run) for peer, run in peers.items()}
         plan = self.model.plan(self.feeds)
-        seconds = race({"ours": plan.launch} | {p: run for p, (run, _) in self.theirs.items()})
+        seconds = race({"ours": plan.launch} | {p: run for p, (run, _) in theirs.items()})
         got, expected = (x.astype(float).ravel() for x in (plan.outputs[0].numpy(), self.expected))
         cosine = got @ expected / np.linalg.norm(got) / np.linalg.norm(expected)
-        for step in plan.profile() if profile else ():
+        for step in plan.profile() if arguments.profile else ():
             print(self.name, self.batch, step.operator, step.shape, f"{step.seconds * 1e6:.1f} us")
         return Result(self.name, self.batch, self.model.device.properties.name, seconds, cosine)
 
 
-def peers(model: torch.nn.Module, inputs: Any, eager: bool) -> dict[str, Callable[[], Any]]:
-    """Eager PyTorch gets both layouts of an image, and the compiler channels-last."""
-    found = {}
-    for layout in (torch.contiguous_format, torch.channels_last)[: 1 + (inputs[0].ndim == 4)]:
-        module = copy.deepcopy(model).to("cuda", torch.float16, memory_format=layout)
-        given = [
-            x.to("cuda", torch.float16, memory_format=layout) if x.is_floating_point() else x.cuda()
-            for x in inputs
-        ]
-        if eager:
-            found[f"eager {layout}"] = lambda module=module, given=given: module(*given)
-    compiled = torch.compile(module, dynamic=False)
-    return found | {"compiled": lambda: compiled(*given)}
+def halved(
+    module: torch.nn.Module, inputs: Inputs, layout: torch.memory_format
+) -> tuple[torch.nn.Module, Inputs]:
+    return copy.deepcopy(module).to(torch.float16, memory_format=layout), [
+        x.to("cuda", torch.float16, memory_format=layout) if x.is_floating_point() else x.cuda()
+        for x in inputs
+    ]
 
 
-def measure(name: str, batch: int, arguments: argparse.Namespace, ready: Any, gpu: Any) -> Result:
+def compiled_ahead(module: torch.nn.Module, inputs: Inputs) -> Callable[[], Any]:
+    """torch.compile, stopped before its first run, in which cuDNN and Triton time their kernels."""
+    is_held = True
+
+    def inductor(graph: Any, examples: Any) -> Callable[..., Any]:
+        run = torch._dynamo.lookup_backend("inductor")(graph, examples)
+
+        def unless_held(*args: Any) -> Any:
+            if is_held:
+                raise InterruptedError
+            return run(*args)
+
+        return unless_held
+
+    work = partial(torch.compile(module, dynamic=False, backend=inductor), *inputs)
+    with torch.no_grad(), suppress(InterruptedError):
+        work()
+    is_held = False
+    return work
+
+
+def measure(name: str, arguments: argparse.Namespace, ready: Any, gpu: Any) -> list[Result]:
     """Models are exported and compiled side by side, then tuned and timed one at a time."""
     torch.set_num_threads(2)
-    with musasim.open() as rank:
+    with musasim.open() as rank, tempfile.TemporaryDirectory() as folder:
         try:
-            contest = Contest(rank, name, batch, arguments.eager)
+            module, inputs = build(name, max(arguments.batches))
+            export(module, inputs, path := Path(folder, "model.onnx"), axes=1)
+            contests = [
+                Contest(rank, name, module.cuda(), path, [x[:batch] for x in inputs])
+                for batch in arguments.batches
+            ]
         finally:
             ready.wait()
         with gpu:
-            return contest.run(arguments.profile)
+            return [contest.run(arguments) for contest in contests]
 
 
 def report(results: list[Result]) -> bool:
@@ -125,13 +153,12 @@ def main() -> int:
     parser.add_argument("--eager", action="store_true", help="also time PyTorch uncompiled")
     parser.add_argument("--profile", action="store_true", help="print each step's time")
     arguments = parser.parse_args()
-    jobs = [(name, batch) for name in arguments.models for batch in arguments.batches]
-    spawning, results = multiprocessing.get_context("spawn"), []
-    for some in (jobs[first : first + PROCESSES] for first in range(0, len(jobs), PROCESSES)):
+    names, spawning, results = arguments.models, multiprocessing.get_context("spawn"), []
+    for some in (names[first : first + PROCESSES] for first in range(0, len(names), PROCESSES)):
         with spawning.Manager() as manager, ProcessPoolExecutor(len(some), spawning) as pool:
             ready, gpu = manager.Barrier(len(some)), manager.Lock()
-            futures = [pool.submit(measure, *job, arguments, ready, gpu) for job in some]
-            results += [future.result() for future in futures]
+            futures = [pool.submit(measure, name, arguments, ready, gpu) for name in some]
+            results += [result for future in futures for result in future.result()]
     return int(not report(results))
 
 
