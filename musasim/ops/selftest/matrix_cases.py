@@ -187,8 +187,8 @@ def _halo(ctx: Context, problem: GemmProblem, stages: int = 1) -> None:
     halo_convolution(ctx, problem, min(tilings, key=lambda t: (t.stages != stages, t.m, t.n)))
 
 
-def _winograd(ctx: Context, problem: GemmProblem) -> None:
-    winograd_convolution(ctx, problem, multiply)
+def _winograd(ctx: Context, problem: GemmProblem, tile: int = 4) -> None:
+    winograd_convolution(ctx, problem, tile, multiply)
 
 
 def _library(ctx: Context, problem: GemmProblem) -> None:
@@ -337,6 +337,7 @@ _add(
 _add("depthwise of bytes", _depthwise, images(UINT8, _LINE, 6, (3,), dilation=2, groups=6))
 _add("winograd float16", _winograd, _WINOGRAD_FLOAT16)
 _add("winograd float32", _winograd, _WINOGRAD_FLOAT32)
+_add("winograd in small tiles", partial(_winograd, tile=2), _WINOGRAD_FLOAT16)
 
 _add("non-finite winograd float16", _winograd, non_finite(_WINOGRAD_FLOAT16, weight=6e4))
 for name, implementation, make in [

@@ -12,6 +12,7 @@ from musasim import CompileError, Cost, In, Kernel, Out, UnsupportedError, ops
 from musasim.ops.context import EagerContext
 from musasim.ops.kernels.layout import View
 from musasim.ops.kernels.tuning import tuner
+from musasim.ops.kernels.tuning.history import Outline, Tuned, nearest
 from musasim.ops.kernels.tuning.tuner import Candidate, choose
 from tests.ops.onnx_builder import Builder
 
@@ -184,6 +185,12 @@ def test_tuning_gives_its_memory_back(ctx):
     before = ctx.device.free_memory()
     choose(ctx, problem, [SLOW, FAST])
     assert ctx.device.free_memory() == before
+
+
+def test_a_layer_at_a_far_batch_does_not_take_over_from_another_layer():
+    own, other = (Tuned(Outline("", (n,), rows), "", frozenset()) for n, rows in [(8, 9), (4, 99)])
+    assert nearest([other], Outline("", (8,), 200)) is other
+    assert nearest([own, other], Outline("", (8,), 200)) is None
 
 
 def test_a_model_takes_its_tuning_and_its_kernels_over_to_nearby_shapes(

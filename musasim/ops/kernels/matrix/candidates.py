@@ -14,7 +14,7 @@ from musasim.ops.kernels.matrix.split_k import PREFERRED_SPLIT_DEPTH, split_k_ge
 from musasim.ops.kernels.matrix.tiled import tiled_gemm
 from musasim.ops.kernels.matrix.tilings import Tiling, simt_tilings, tensor_core_tilings
 from musasim.ops.kernels.matrix.unfold import as_plain_gemm, unfolded_convolution
-from musasim.ops.kernels.matrix.winograd import likely_to_gain, suits_winograd, winograd_convolution
+from musasim.ops.kernels.matrix.winograd import likely_to_gain, winograd_convolution, winograd_tiles
 from musasim.ops.kernels.tuning.tuner import Candidate, choose, device_to_tune
 
 MAX_TENSOR_CORE_TILINGS = 6
@@ -43,9 +43,9 @@ def candidates(ctx: Context, problem: GemmProblem) -> list[Candidate[GemmProblem
     if parts := split_k_parts(ctx.properties, problem):
         parted = Candidate(f"split {parts}", partial(split_k_gemm, parts=parts, multiply=multiply))
         found.insert(0 if problem.depth >= PREFERRED_SPLIT_DEPTH else len(found), parted)
-    if suits_winograd(problem):
-        transformed = partial(winograd_convolution, multiply=multiply)
-        winograd = Candidate("winograd", transformed, rival=True)
+    for tile in winograd_tiles(problem):
+        transformed = partial(winograd_convolution, tile=tile, multiply=multiply)
+        winograd = Candidate(f"winograd {tile}", transformed, rival=True, rounds=True)
         found.insert(0 if not tensor_cores and likely_to_gain(problem) else len(found), winograd)
     # Opening the library takes a while, so a small GEMM does not ask for it.
     device = device_to_tune(ctx, problem)

@@ -1,10 +1,6 @@
-// Winograd's F(2x2, 3x3), last step: the 16 sums of a patch become its 2x2 outputs.
+// Winograd's last step: the FROM x FROM sums of a patch become its TILE x TILE outputs.
 #include "matrix/epilogue.h"
-
-// Along one axis; the factor undoes the halving of the image.
-DEVICE f32 output(int which, f32 a, f32 b, f32 c, f32 d) {
-    return 2 * (which ? b - c - d : a + b + c);
-}
+#include "matrix/winograd.h"
 
 // The transforms subtract an infinity from itself, and may overflow where the convolution does not.
 // Either leaves an output that is not finite, which is then summed again by the definition.
@@ -28,41 +24,46 @@ DEVICE f32 direct_sum(const Problem& problem, const T* images, const T* filters,
     return total;
 }
 
-extern "C" __global__ void winograd_outputs(const Problem problem, const f32* __restrict__ sums,
-                                            const T* __restrict__ images,
-                                            const T* __restrict__ filters, EPILOGUE_PARAMETERS) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    winograd_outputs(const Problem problem, const T* __restrict__ sums,
+                     const T* __restrict__ images, const T* __restrict__ filters,
+                     EPILOGUE_PARAMETERS) {
     FOR_EACH(number, problem.patches.value * problem.runs.value) {
-        Index rest = number;
-        const Index first = split_off(rest, OUT_ACCESS == PACKED ? problem.runs : problem.patches);
-        const Index patch = OUT_ACCESS == PACKED ? rest : first;
-        const Index channel = (OUT_ACCESS == PACKED ? first : rest) * RUN;
-        Index image = patch;
-        const Index left = split_off(image, problem.across) * 2;
-        const Index top = split_off(image, problem.down) * 2;
-
-        Pack<f32, RUN> places[16];
-        UNROLL for (int i = 0; i < 16; ++i) {
-            places[i] =
-                load_run<RUN, OUT_ACCESS>(sums + i * problem.plane, problem.sums, patch, channel);
+        const Patch patch(problem, number, OUT_ACCESS == PACKED);
+        Pack<f32, RUN> totals[TILE * TILE];
+        transform(totals, [&](int y, int x) {
+            const T* const plane = sums + (y * FROM + x) * problem.plane;
+            return load_run<RUN, OUT_ACCESS>(plane, problem.sums, patch.number, patch.channel);
+        });
+        const auto row_of = [&](int i) {
+            const Index y = lesser(patch.top + i / TILE, problem.height - 1);
+            const Index x = lesser(patch.left + i % TILE, problem.width - 1);
+            return (patch.image * problem.height + y) * problem.width + x;
+        };
+        Operands operands[TILE * TILE];
+        UNROLL for (int i = 0; i < TILE * TILE; ++i) {
+            operands[i] = load_operands(row_of(i), patch.channel, EPILOGUE_ARGUMENTS);
         }
-        UNROLL for (int i = 0; i < 4; ++i) {
-            const Index y = top + i / 2, x = left + i % 2;
-            if (y >= problem.height || x >= problem.width) continue;
+        u32 spoilt = 0;
+        UNROLL for (int i = 0; i < TILE * TILE; ++i) {
+            if (patch.top + i / TILE >= problem.height) continue;
+            if (patch.left + i % TILE >= problem.width) continue;
+            FINISH_RUN(totals[i], operands[i], row_of(i), patch.channel);
+            UNROLL for (const f32 total : totals[i].at) {
+                spoilt |= u32(!(fabsf(total) < Limits<f32>::highest())) << i;
+            }
+        }
+#pragma unroll 1
+        for (int i = 0; spoilt >> i; ++i) {
+            if (!(spoilt >> i & 1)) continue;
             Pack<f32, RUN> total;
             UNROLL for (int lane = 0; lane < RUN; ++lane) {
-                auto line = [&](int j) {
-                    const auto* from = places + 4 * j;
-                    return output(i % 2, from[0].at[lane], from[1].at[lane], from[2].at[lane],
-                                  from[3].at[lane]);
-                };
-                total.at[lane] = output(i / 2, line(0), line(1), line(2), line(3));
-                if (!(fabsf(total.at[lane]) < Limits<f32>::highest())) {
-                    total.at[lane] =
-                        direct_sum(problem, images, filters, image, y, x, channel + lane);
-                }
+                total.at[lane] =
+                    direct_sum(problem, images, filters, patch.image, patch.top + i / TILE,
+                               patch.left + i % TILE, patch.channel + lane);
             }
-            const Index row = (image * problem.height + y) * problem.width + x;
-            FINISH_RUN(total, load_operands(row, channel, EPILOGUE_ARGUMENTS), row, channel);
+            const Operands again = load_operands(row_of(i), patch.channel, EPILOGUE_ARGUMENTS);
+            FINISH_RUN(total, again, row_of(i), patch.channel);
         }
     }
 }

@@ -109,7 +109,8 @@ class Trials(Generic[Problem]):
         assert self._expected.buffer and self._out.buffer
         self._stream.copy(self._expected.buffer, self._out.buffer)
 
-    def is_right(self, run: Recording) -> bool:
+    def is_right(self, run: Recording, rounds: bool = False) -> bool:
+        """If it `rounds` partial sums, its error may follow their size and not the result's."""
         from musasim.ops import kernels
 
         try:
@@ -124,7 +125,7 @@ class Trials(Generic[Problem]):
         flat = (self._out.size,)
         wrong, any_wrong = self._ctx.empty(flat, UINT8), self._ctx.empty((), UINT8)
         pair = [self._out.reshape(flat), self._expected.reshape(flat)]
-        kernels.elementwise(self._ctx, wrong, cast(self._differs(), UINT8), pair)
+        kernels.elementwise(self._ctx, wrong, cast(self._differs(rounds), UINT8), pair)
         kernels.reduce(self._ctx, any_wrong, wrong, [0], "max")
         return not any_wrong.numpy()
 
@@ -143,12 +144,13 @@ class Trials(Generic[Problem]):
         self._stream.fill(self._out.buffer, POISON)
         run.replay(self._ctx)
 
-    def _differs(self) -> Expr:
+    def _differs(self, rounds: bool) -> Expr:
         dtype = self._out.dtype
         if not is_float(dtype):
             return apply("not_equal", operand(0, dtype), operand(1, dtype))
         got, wanted = (cast(operand(number, dtype), FLOAT32) for number in (0, 1))
-        allowed = TOLERANCES[dtype.itemsize] * (1 + apply("abs", wanted))
+        floor = 3 * math.sqrt(self._problem.operations / self._problem.out.size) if rounds else 1
+        allowed = TOLERANCES[dtype.itemsize] * (floor + apply("abs", wanted))
         far = apply("greater", apply("abs", got - wanted), allowed)
         return apply("or", far, apply("xor", apply("isnan", got), apply("isnan", wanted)))
 

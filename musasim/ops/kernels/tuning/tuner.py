@@ -42,6 +42,8 @@ class Candidate(Generic[Problem]):
     """Whether it is another method, which a model of the device can weigh against the first."""
     adapts: bool = False
     """Whether it picks its own kernel for each shape, as a library does."""
+    rounds: bool = False
+    """Whether it rounds values on the way, so that even whole numbers do not come out exact."""
     unlikely: bool = False
     """Whether it is not worth timing. It may yet have won on a like problem."""
 
@@ -121,7 +123,10 @@ def measure(
         with suppress(CompileError):
             device.load(*(kernel for run in runs.values() for kernel in run.kernels))
         trials.expect(runs[plain.name])
-        times = {name: math.inf for name, run in runs.items() if trials.is_right(run)}
+        right = (
+            c for c in candidates if c.name in runs and trials.is_right(runs[c.name], c.rounds)
+        )
+        times = {candidate.name: math.inf for candidate in right}
         # Another process on the card only ever adds time, so they take turns and the least counts.
         for name in [*times] * ROUNDS:
             times[name] = min(times[name], trials.time(runs[name], min(times.values())))

@@ -12,9 +12,10 @@ from musasim.ops.dtypes import BFLOAT16
 from musasim.ops.kernels import matrix
 from musasim.ops.kernels.expr import apply, operand
 from musasim.ops.kernels.layout import View
-from musasim.ops.kernels.matrix.candidates import candidates
+from musasim.ops.kernels.matrix.candidates import candidates, multiply
 from musasim.ops.kernels.matrix.functions import convolution_as_gemm, matmul_as_gemm
 from musasim.ops.kernels.matrix.gemm import ConvGeometry
+from musasim.ops.kernels.matrix.winograd import winograd_convolution
 
 FLOATS = [np.float16, BFLOAT16, np.float32, np.float64]
 INTEGERS = [np.int32, np.int64, np.uint32, np.uint64]
@@ -133,21 +134,26 @@ def test_every_candidate_gives_the_convolution(ctx, seed, dtype, transposed):
         np.testing.assert_array_equal(answer, wanted)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize(
+    ("dtype", "tile", "error"),
+    [(np.float16, 2, 7e-4), (np.float16, 4, 2e-3), (np.float32, 2, 0), (np.float32, 4, 1e-6)],
+)
 @given(seed=seeds)
-@settings(max_examples=8)
-def test_winograd_gives_the_convolution(ctx, dtype, seed):
+@settings(max_examples=6)
+def test_winograd_gives_the_convolution(ctx, dtype, tile, error, seed):
+    """The error is a root mean square, relative to that of a sum with all its terms."""
     rng = np.random.default_rng(seed)
     x = whole_numbers(rng, (2, 32, *rng.integers(1, 7, 2)), dtype)
     w, shape = whole_numbers(rng, (33, 32, 3, 3), dtype), (2, 33, *rng.integers(1, 7, 2))
     window = ConvGeometry((1, 1), (1, 1), tuple(map(int, rng.integers(-1, 3, 2))), transposed=False)
     out = shuffled(ctx, rng, np.zeros(shape, dtype))
     problem = convolution_as_gemm(out, shuffled(ctx, rng, x), shuffled(ctx, rng, w), window)
-    (winograd,) = (found for found in candidates(ctx, problem) if found.name == "winograd")
-    winograd.queue(ctx, problem)
-    np.testing.assert_array_equal(read(out), defined_convolution(x, w, shape, window, 1))
+    winograd_convolution(ctx, problem, tile, multiply)
+    errors = read(out).astype(float) - defined_convolution(x, w, shape, window, 1)
+    assert np.sqrt(np.mean(errors**2)) <= error * 2 * np.sqrt(w[0].size)
 
 
+@pytest.mark.parametrize("tile", [2, 4])
 @pytest.mark.parametrize(
     ("dtype", "pixel", "weight"),
     [
@@ -158,7 +164,7 @@ def test_winograd_gives_the_convolution(ctx, dtype, seed):
         (np.float32, 2.0**127, 0.125),
     ],
 )
-def test_winograd_is_finite_wherever_the_convolution_is(ctx, dtype, pixel, weight):
+def test_winograd_is_finite_wherever_the_convolution_is(ctx, tile, dtype, pixel, weight):
     rng, shape, window = (
         np.random.default_rng(0),
         (1, 32, 7, 6),
@@ -168,11 +174,11 @@ def test_winograd_is_finite_wherever_the_convolution_is(ctx, dtype, pixel, weigh
     x[0, 3, 2, 1:3] = pixel
     out = shuffled(ctx, rng, np.zeros(shape, dtype))
     problem = convolution_as_gemm(out, shuffled(ctx, rng, x), shuffled(ctx, rng, w), window)
-    (winograd,) = (found for found in candidates(ctx, problem) if found.name == "winograd")
-    winograd.queue(ctx, problem)
+    winograd_convolution(ctx, problem, tile, multiply)
     expected = np.zeros(shape)
     expected[:, :, 1:4, :4] = np.array([1, 2, 2, 1]) * pixel * weight
-    np.testing.assert_array_equal(read(out), expected)
+    rounding = 40 * np.finfo(dtype).eps * abs(np.nan_to_num(pixel * weight, neginf=0, posinf=0))
+    np.testing.assert_allclose(read(out), expected, rtol=0, atol=float(rounding))
 
 
 @given(seeds, st.sampled_from([np.float16, np.float32, np.int32]), st.booleans())
