@@ -8,6 +8,7 @@ from functools import partial
 from musasim.ops.dtypes import FLOAT32
 from musasim.ops.passes import (
     attention,
+    broadcasts,
     convolutions,
     folding,
     fusion,
@@ -34,6 +35,7 @@ def optimise(
         program.rewrite(separate_non_finite_filters)
     # These look for the small steps that the model's file has, so they come before any fusion.
     program.rewrite(folding.simplify, views.split_before_transpose)
+    broadcasts.drop_repeats(program)
     recognise(program)
     program.rewrite(rotary.recognise_rotary, attention.zero_rows_after_matmul)
     program = widen_sums(program)

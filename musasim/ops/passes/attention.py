@@ -8,7 +8,6 @@ import math
 
 import numpy as np
 
-from musasim.interface.errors import UsageError
 from musasim.ops.dtypes import BOOL, FLOAT32, Shape, is_float
 from musasim.ops.kernels import expr as ex
 from musasim.ops.kernels.expr import Expr
@@ -20,13 +19,15 @@ from musasim.ops.operators.linear import ATTENTION, MATMUL
 from musasim.ops.operators.movement import EXPAND, RESHAPE, TRANSPOSE, pad, reshape, transpose
 from musasim.ops.operators.reductions import SOFTMAX
 from musasim.ops.passes.fusion import renumbered
-from musasim.ops.passes.program import Program, either_order, producer, rebuilt
+from musasim.ops.passes.program import Program, content, either_order, producer, rebuilt
 from musasim.ops.passes.projections import only_shifts
 from musasim.ops.passes.views import split_alike, split_axes
 from musasim.ops.registry import Operand
 from musasim.ops.values import Step, Value
 
 MIN_SKIPPED_KEYS = 32
+# Models mask with the least number of their type, which is this in float16.
+MAX_HIDDEN_SCORE = -65504
 # The most scores that are worked out on the host, to find which are masked.
 MAX_PROBED = 1 << 25
 
@@ -212,7 +213,7 @@ def skip_masked_keys(program: Program) -> None:
 
 
 def _lead(scores: Expr, queries: int, keys: int, *masks: Value) -> int | None:
-    """How far ahead a score may be other than -inf, whatever the product and any flags are."""
+    """How far ahead a score may have any weight, whatever the product and any flags are."""
     unknown = [mask for mask in masks if not mask.constant]
     shape = broadcast((queries, keys), *(mask.shape for mask in masks if mask.constant))
     if len(unknown) == len(masks) or any(mask.dtype != BOOL for mask in unknown):
@@ -222,15 +223,19 @@ def _lead(scores: Expr, queries: int, keys: int, *masks: Value) -> int | None:
         return None
     if min(queries, keys) <= MIN_SKIPPED_KEYS or math.prod(shape) << len(unknown) > MAX_PROBED:
         return None
-    try:
-        known = {mask: mask.numpy() for mask in masks if mask.constant}
-    except UsageError:
-        return None  # Its file is missing, which a plan that needs it will report.
-    seen = np.zeros(shape, BOOL)
+    known = {mask: array for mask in masks if (array := content(mask)) is not None}
+    if len(known) + len(unknown) < len(masks):
+        return None
+    least, most = np.full(shape, np.inf, FLOAT32), np.full(shape, -np.inf, FLOAT32)
     for flags in itertools.product((False, True), repeat=len(unknown)):
         given = known | dict(zip(unknown, map(np.array, flags), strict=True))
         first = np.zeros((), scores.operands.get(0, FLOAT32))
-        seen |= scores.evaluate([first, *(given[mask] for mask in masks)]) != -np.inf
+        probed = scores.evaluate([first, *(given[mask] for mask in masks)])
+        least, most = np.minimum(least, probed), np.maximum(most, probed)
+    # A finite mask hides a key only beside one that is sure to score far more.
+    with np.errstate(all="ignore"):
+        is_outscored = most - least.max(-1, keepdims=True) <= MAX_HIDDEN_SCORE
+    seen = (most != -np.inf) & ~is_outscored
     rows, columns = np.nonzero(seen.reshape(-1, queries, keys).any(0))
     lead = int((columns - rows).max(initial=0))
     return lead if lead + MIN_SKIPPED_KEYS < keys else None

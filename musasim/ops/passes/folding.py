@@ -7,13 +7,12 @@ import operator
 
 import numpy as np
 
-from musasim.interface.errors import UsageError
 from musasim.ops.dtypes import compute_type, is_float
 from musasim.ops.operators import elementwise as each
 from musasim.ops.operators.elementwise import ELEMENTWISE, scalar_of
 from musasim.ops.operators.linear import CONV, DECONV, epilogue_for
 from musasim.ops.operators.movement import PAD, RESHAPE, TRANSPOSE, reshape, transpose
-from musasim.ops.passes.program import Program, arguments, either_order, producer, rebuilt
+from musasim.ops.passes.program import Program, arguments, content, either_order, producer, rebuilt
 from musasim.ops.registry import Operand
 from musasim.ops.values import Step, Value
 
@@ -32,6 +31,14 @@ def simplify(program: Program, step: Step) -> Operand | None:
         if x.shape == result.shape and scalar_of(factor) == 1:
             return x
     return None
+
+
+def fold_constants(program: Program, step: Step) -> Operand | None:
+    """A step that another rule has left with constants alone."""
+    if len(step.outputs) > 1 or not all(value.constant for value in step.operands):
+        return None
+    result = rebuilt(step, step.inputs)
+    return result if isinstance(result, Value) and result.constant else None
 
 
 def fold_into_convolution(program: Program, step: Step) -> Operand | None:
@@ -94,10 +101,7 @@ def _can_scale_weights(factors: Value) -> bool:
     """Scaled 16-bit weights may leave their range, and infinite ones would add up to NaN."""
     if compute_type(factors.dtype) != factors.dtype:
         return False
-    try:
-        return bool(np.isfinite(factors.numpy()).all())
-    except UsageError:
-        return True  # Their file is missing, which a plan that needs it will report.
+    return (given := content(factors)) is None or bool(np.isfinite(given).all())
 
 
 def _scaled(conv: Step, weights: Value, factors: Value) -> Operand:

@@ -37,7 +37,7 @@ def fuse_elementwise(program: Program, step: Step) -> Operand | None:
         return None
     for value in step.operands:
         inner = producer(value, ELEMENTWISE)
-        if inner is None or not program.has_one_user(value):
+        if inner is None or not (program.has_one_user(value) or _is_outer(inner)):
             continue
         is_broadcast = value.size < step.outputs[0].size
         if is_broadcast and inner.attributes["expr"].operations > MAX_RECOMPUTED_OPERATIONS:
@@ -146,6 +146,12 @@ def renumbered(
             for number, value in enumerate(old)
         }
     )
+
+
+def _is_outer(step: Step) -> bool:
+    """Whether each user had better compute it again, as a causal mask with padding in it."""
+    is_small = all(x.size < step.outputs[0].size and x.dtype.itemsize <= 4 for x in step.operands)
+    return is_small and step.attributes["expr"].operations <= MAX_RECOMPUTED_OPERATIONS
 
 
 def _inlined(step: Step, value: Value, expr: Expr, inputs: list[Value]) -> tuple[Expr, list[Value]]:

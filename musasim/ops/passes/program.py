@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
-from musasim.ops.dtypes import is_float
+from musasim.interface.errors import UsageError
+from musasim.ops.dtypes import Array, is_float
 from musasim.ops.kernels import expr as ex
 from musasim.ops.operators.elementwise import ELEMENTWISE
 from musasim.ops.registry import Operand, Operator
@@ -127,6 +128,14 @@ def cast_source(value: Value) -> Value | None:
     source = step.operands[0]
     is_cast = step.attributes["expr"] == ex.cast(ex.operand(0, source.dtype), value.dtype)
     return source if is_cast and is_float(source.dtype) and source.shape == value.shape else None
+
+
+def content(value: Value) -> Array | None:
+    """A constant's values. If its file is missing, a plan that needs it will report that."""
+    try:
+        return value.numpy() if value.constant else None
+    except UsageError:
+        return None
 
 
 def either_order(value: Value | None, function: str) -> list[tuple[Value, Value]]:

@@ -180,13 +180,21 @@ def test_an_overflow_inside_a_fused_step_is_found(rank, case):
 
 
 @pytest.mark.parametrize(
-    ("hidden", "ahead", "share"), [(-np.inf, 0, 0.75), (-np.inf, 200, 1), (-9.0, 0, 1)]
+    ("hidden", "ahead", "padded", "share"),
+    [
+        (-np.inf, 0, True, 0.75),
+        (-np.inf, 200, True, 1),
+        (-9.0, 0, False, 1),
+        (-3e38, 0, False, 0.75),
+        # Where padding hides all of a query's keys, it averages them all.
+        (-3e38, 0, True, 1),
+    ],
 )
-def test_keys_that_a_causal_mask_hides_are_not_visited(simulated, hidden, ahead, share):
+def test_keys_that_a_causal_mask_hides_are_not_visited(simulated, hidden, ahead, padded, share):
     def operations(mask):
         g = Builder()
         q, k, v = (g.feed(np.zeros(shape, "f4")) for shape in ((256, 8), (8, 256), (256, 8)))
-        seen = g.And(mask, g.feed(np.ones(256, bool)))
+        seen = g.And(mask, g.feed(np.ones(256, bool))) if padded else mask
         y = g.MatMul(g.Softmax(g.Add(g.MatMul(q, k), g.Where(seen, 0.0, hidden))), v)
         with ops.Model(simulated, g.model(y), precision="fp16") as model:
             (step,) = (s for s in model.plan(g.feeds).profile() if s.operator == "attention")
@@ -196,3 +204,45 @@ def test_keys_that_a_causal_mask_hides_are_not_visited(simulated, hidden, ahead,
         operations(np.tri(256, k=ahead, dtype=bool)) / operations(np.ones((256, 256), bool))
         == share
     )
+
+
+def padding_mask(g, spelling):
+    """As Hugging Face's models build it: picked element by element, and repeated for each query."""
+    kept = g.Cast(g.feed((np.arange(TOKENS) < [[7], [5], [1], [6]]).astype(np.int64)), to=9)
+    if spelling == "GatherND":
+        picked = g.GatherND(kept, np.moveaxis(np.indices((BATCH, TOKENS)), 0, -1)[:, None, None])
+    else:
+        picked = g.Gather(g.Reshape(kept, [-1]), np.arange(BATCH * TOKENS).reshape(BATCH, 1, 1, -1))
+    seen = g.And(np.tri(TOKENS, dtype=bool)[None, None], picked)
+    return g.Where(g.Expand(seen, [BATCH, 1, TOKENS, TOKENS]), 0.0, float(np.finfo("f").min))
+
+
+@pytest.mark.parametrize("spelling", ["Gather", "GatherND"])
+def test_a_padding_mask_takes_one_launch(launches, spelling):
+    g = Builder()
+    x, mask = norm(g, g.feed(normal(BATCH, TOKENS, WIDTH))), padding_mask(g, spelling)
+    for _ in range(2):
+        x = attended(g, *(heads(g, x, seed) for seed in (1, 2, 3)), lambda s: g.Add(s, mask))
+    layer = ["matmul", "attention", "matmul"]
+    assert sorted(launches(g, x)) == sorted(["layer_norm", "elementwise", *layer, *layer])
+
+
+@pytest.mark.parametrize("baked", [False, True])
+def test_what_repeats_for_each_sample_is_stored_once(rank, launches, baked):
+    g = Builder()
+    x, windows = norm(g, g.feed(normal(BATCH, TOKENS, WIDTH))), normal(2, 1, TOKENS, TOKENS)
+    mask = np.tile(windows, (2, 1, 1, 1)) if baked else g.Tile(windows, [2, 1, 1, 1])
+    y = attended(g, *(heads(g, x, seed) for seed in (1, 2, 3)), lambda s: g.Add(s, mask))
+    assert launches(g, y) == ["layer_norm", "matmul", "attention", "matmul"]
+    scores = g.Add(g.feed(normal(BATCH, HEADS, TOKENS, TOKENS)), mask)
+    with ops.Model(rank, g.model(scores)) as model:
+        assert model.plan(g.feeds).weight_bytes == windows.nbytes
+
+
+@pytest.mark.parametrize("shapes", [[(2, 3, 5), (3, 3, 5)], [(2, 1, 5), (1, 6, 3, 5)]])
+def test_repeats_that_do_not_line_up(launches, shapes):
+    g = Builder()
+    terms = [
+        g.Tile(g.feed(normal(*shape)), [6 // shape[0], *[1] * len(shape[1:])]) for shape in shapes
+    ]
+    assert launches(g, g.Add(*terms))
