@@ -152,7 +152,7 @@ def fit_all_reduce(write):
 def save(name, engines):
     """`engines` has each parameter's value and source."""
     used = {source for own in engines.values() for _, source in own.values()}
-    lines = ["# `python benchmarks/serving_fit.py --write` writes this.", "format = 2", ""]
+    lines = ["# `python benchmarks/serving_fit.py --write` writes this.", "format = 3", ""]
     lines += ["[sources]", *(f'{key} = "{text}"' for key, text in SOURCES.items() if key in used)]
     for engine, own in engines.items():
         lines += ["", f"[engine.{engine}]"]

@@ -146,7 +146,7 @@ def fitted(profile, measured, launches):
 
 
 def write(part, tables, kind, source):
-    lines = ["# benchmarks/torch_fit.py writes this.", "format = 2", "", "[sources]"]
+    lines = ["# benchmarks/torch_fit.py writes this.", "format = 3", "", "[sources]"]
     lines += [f'fit = "{source}"', 'guess = "a first guess, which the fit did not settle"']
     for table, fields in tables.items():
         lines += ["", f"[{table}]"]

@@ -126,7 +126,7 @@ def write(problem, solution):
     settled = {key for key, spread in zip(problem.keys, spreads, strict=True) if spread < 0.5}
     settled -= {k for k, v in values.items() if np.isclose(v, BOUNDS[k[0]], 0.01, 0).any()}
     for gpu in ("a100", "h100", "b200", "mthreads"):
-        lines = ["# benchmarks/training_fit.py writes this.", "format = 2", "", "[sources]"]
+        lines = ["# benchmarks/training_fit.py writes this.", "format = 3", "", "[sources]"]
         lines += [f'{name} = "{text}"' for name, text in SOURCES.items()]
         for framework in FRAMEWORKS:
             lines += ["", f"[framework.{framework}]"]

@@ -44,15 +44,15 @@ def entries_of(document: dict[str, Any], file_name: str) -> Iterator[Entry]:
         yield Entry(key, table["value"], provenance, len(table) == 1)
 
 
-def is_fitted_in_format_1(document: dict[str, Any]) -> bool:
-    """Whether an earlier release calibrated it. People also type `format = 1` in new files."""
-    tables = list(document.values()) if document.get("format") == 1 else []
+def fitted_format(document: dict[str, Any]) -> int | None:
+    """Its format, if it was calibrated. People also type an old format in new files."""
+    tables = list(document.values())
     for table in tables:
         if isinstance(table, dict):
             if table.get("kind") == "fitted":
-                return True
+                return int(document["format"])
             tables += table.values()
-    return False
+    return None
 
 
 def measured_of(document: dict[str, Any]) -> Iterator[Coverage]:

@@ -16,7 +16,7 @@ from musasim.hardware.document import (
     Entry,
     entries_of,
     faults_of,
-    is_fitted_in_format_1,
+    fitted_format,
     measured_of,
     typed,
 )
@@ -31,7 +31,7 @@ from musasim.hardware.schema import field_for, fields_of
 from musasim.hardware.toml import error_context, read_toml
 from musasim.interface.errors import UsageError
 
-FORMAT = 2
+FORMAT = 3
 MAX_IMPLEMENTATIONS = 1000
 UNREAD_MARK = ".musasim-profile-unread"
 """A sweep puts this beside a point's profile, to learn whether the program loaded it."""
@@ -151,7 +151,7 @@ def _load(which: str) -> tuple[Profile, list[str]]:
     for path, document in reversed(chain):
         if path.parent == _BUILT_IN:
             profile, root = _built_in(path.stem), path.stem
-            if any(is_fitted_in_format_1(document) for _, document in chain):
+            if any(fitted_format(document) == 1 for _, document in chain):
                 profile = format_1_server(profile, _built_in("ideal-400g"))
             continue
         with error_context(path):
@@ -219,8 +219,8 @@ def _apply(
     given = set_once((entry.key, entry.value) for entry in entries)
     measured = tuple(measured_of(document))
     if path.parent != _BUILT_IN:
-        by_key, is_fitted = {entry.key: entry for entry in entries}, is_fitted_in_format_1(document)
-        entries = _migrated(Stored(by_key, base, root, measured, is_fitted))
+        by_key = {entry.key: entry for entry in entries}
+        entries = _migrated(Stored(by_key, base, root, measured, fitted_format(document)))
         given = {entry.key: entry.value for entry in entries}
     values = {key: _parse(key, value) for key, value in given.items()}
     # A value with a stated provenance is a record, which holds whether or not it is in use.

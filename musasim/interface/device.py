@@ -50,6 +50,8 @@ class Device(Resource, ABC):
     properties: DeviceProperties
     times_are_real: bool
     """Whether timing two kernels tells which is the faster on hardware."""
+    weighs_tilings = False
+    """Whether `estimate` tells which of two tilings is the faster, and not just two methods."""
     memory_is_on_host = False
     """Whether each byte that is written takes a byte of the host's own memory."""
 

@@ -114,8 +114,8 @@ def test_a_profile_saved_on_windows(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ('extends = "s5000"', "add `format = 2`"),
-        ('format = 3\nextends = "s5000"', "later musasim"),
+        ('extends = "s5000"', "add `format = 3`"),
+        ('format = 4\nextends = "s5000"', "later musasim"),
         ("format = 1", 'add `extends = "s5000"`'),
         ('format = 1\nextend = "s5000"', "Did you mean 'extends'"),
         ('format = 1\nextends = "s500"', "Did you mean 's5000'"),

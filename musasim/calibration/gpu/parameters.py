@@ -83,6 +83,7 @@ _FAMILIES: dict[str, tuple[str, dict[str, str]]] = {
     "musasim-pool": ("cache_efficiency", _LIKE_LINES),
     "musasim-transpose": ("latency", _LIKE_LINES),
     "musasim-gather": ("", _LIKE_LINES | {"latency": "musasim-transpose"}),
+    "musasim-winograd": ("memory_efficiency cache_efficiency latency", {}),
     "musasim-depthwise": ("vector_efficiency depth_time finish_rate", _SMALL_TILES),
     _GEMM: ("", _TILES | {"matrix_efficiency": _CONVOLUTION}),
     _CONVOLUTION: ("matrix_efficiency latency scatter_loss gather_time", _TILES),

@@ -1,4 +1,4 @@
-"""Kernels that were fitted in format 1 keep the built-in values that they were fitted beside."""
+"""Kernels fitted in an earlier format keep the built-in values that they were fitted beside."""
 
 from __future__ import annotations
 
@@ -12,7 +12,11 @@ from musasim.hardware.parameters import Implementation
 from musasim.hardware.profile import Provenance
 from musasim.hardware.schema import field_for
 
-_FORMAT_1 = Provenance("assumed", "the built-in value in format 1")
+_LACKED: dict[int, dict[str, object]] = {
+    1: {"gpu.sustained_share": 1.0, "gpu.boost_credit": 0.0},
+    2: {"gpu.weighs_tilings": False},
+}
+"""For each earlier format, the values that turn off the next one's mechanisms."""
 _NOT_OF_KERNELS = ("gpu.pcie", "gpu.rdma", "gpu.uncached", "gpu.send", "gpu.read", "gpu.misaligned")
 
 
@@ -20,10 +24,13 @@ def migrate(stored: Stored) -> None:
     """Format 1 had no power limit, and one peak for all types of 8 bits."""
     entries = stored.entries
     fitted = (key for key, entry in entries.items() if entry.provenance.kind == "fitted")
-    if stored.is_fitted and any(map(_is_of_the_gpu, fitted)):
-        _keep_built_in_values(stored)
+    if stored.fitted_format and any(map(_is_of_the_gpu, fitted)):
+        kept: set[str] = set()
+        for number in _LACKED:
+            if number >= stored.fitted_format:
+                kept |= _keep_built_in_values(stored, number, kept)
     rate = entries.get("gpu.int8_rate")
-    if rate and (stored.is_fitted or not stored.base) and "gpu.fp8_rate" not in entries:
+    if rate and (stored.fitted_format == 1 or not stored.base) and "gpu.fp8_rate" not in entries:
         entries["gpu.fp8_rate"] = rate._replace(key="gpu.fp8_rate")
 
 
@@ -31,16 +38,16 @@ def _is_of_the_gpu(key: str) -> bool:
     return key.startswith(("implementation.", "gpu.")) and not key.startswith(_NOT_OF_KERNELS)
 
 
-def _keep_built_in_values(stored: Stored) -> None:
+def _keep_built_in_values(stored: Stored, number: int, settled: set[str]) -> set[str]:
+    """Returns the keys that this format knows. Those `settled` by an earlier one stay."""
     from musasim.hardware.loader import load_profile
 
-    text = (files(__package__) / "format_1_gpus.toml").read_text("utf-8")
+    text = (files(__package__) / f"format_{number}_gpus.toml").read_text("utf-8")
     old = tomllib.loads(text).get(stored.root)
     if old is None or stored.base is None:
-        return
-    values = {f"gpu.{key}": value for key, value in old["gpu"].items()}
-    values |= {"gpu.sustained_share": 1.0, "gpu.boost_credit": 0.0}
-    for name, stated in old["implementation"].items():
+        return set()
+    values = {f"gpu.{key}": value for key, value in old.get("gpu", {}).items()} | _LACKED[number]
+    for name, stated in old.get("implementation", {}).items():
         whole = structs.asdict(Implementation(**stated))
         values |= {f"implementation.{name}.{key}": value for key, value in whole.items()}
     for name in old.get("lacked", ()):
@@ -52,6 +59,9 @@ def _keep_built_in_values(stored: Stored) -> None:
             values[own + key] = default if is_stated else inherited
     # A file between this one and the built-in profile may have changed a value on purpose.
     built_in, base = dict(load_profile(stored.root).parameters()), dict(stored.base.parameters())
+    origin = Provenance("assumed", f"the built-in value in format {number}")
+    settled = settled | stored.entries.keys()
     for key, value in values.items():
-        if key not in stored.entries and value != base.get(key) == built_in.get(key):
-            stored.set(key, value, _FORMAT_1)
+        if key not in settled and value != base.get(key) == built_in.get(key):
+            stored.set(key, value, origin)
+    return set(values)

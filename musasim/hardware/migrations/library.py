@@ -25,7 +25,7 @@ _NEGLIGIBLE_EXCESS = 1.02
 def migrate(stored: Stored) -> None:
     for operation in LIBRARIES:
         table = f"library.{operation}."
-        is_fitted = stored.is_fitted and table + "peer_time" in stored.entries
+        is_fitted = stored.fitted_format == 1 and table + "peer_time" in stored.entries
         if floor := stored.entries.pop(table + "ramp_floor", None):
             stored.set(table + "ll_efficiency", floor.value, floor.provenance)
         if peer := stored.entries.pop(table + "peer_time", None):
@@ -35,7 +35,7 @@ def migrate(stored: Stored) -> None:
             stored.set(table + "step_time", step_time, peer.provenance)
         if is_fitted:
             _hold_to_format_1(stored, operation)
-    if stored.is_fitted or stored.root:
+    if stored.fitted_format == 1 or stored.root:
         _limit_to_one(stored)
 
 

@@ -18,8 +18,8 @@ class Stored:
     root: str = ""
     """The built-in profile at the end of the file's chain of `extends`, if there is one."""
     measured: tuple[Coverage, ...] = ()
-    is_fitted: bool = False
-    """Whether it holds values fitted in format 1, which need the old built-in ones beside them."""
+    fitted_format: int | None = None
+    """The format of any fitted values, which need that format's built-in ones beside them."""
 
     def set(self, key: str, value: object, provenance: Provenance) -> None:
         """`value` is in base units, or is text with its unit."""

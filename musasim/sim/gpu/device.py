@@ -41,6 +41,7 @@ class SimDevice(BaseDevice):
         self.streams: dict[SimStream, None] = {}
         self.stream_numbers: Iterator[int] = itertools.count()
         chip = world.profile.gpu
+        self.weighs_tilings = chip.weighs_tilings
         properties = DeviceProperties(
             name=chip.name,
             dialect=chip.dialect,

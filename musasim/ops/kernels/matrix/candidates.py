@@ -45,7 +45,7 @@ def candidates(ctx: Context, problem: GemmProblem) -> list[Candidate[GemmProblem
         found.insert(0 if problem.depth >= PREFERRED_SPLIT_DEPTH else len(found), parted)
     for tile in winograd_tiles(problem):
         transformed = partial(winograd_convolution, tile=tile, multiply=multiply)
-        winograd = Candidate(f"winograd {tile}", transformed, rival=True, rounds=True)
+        winograd = Candidate(f"winograd {tile}", transformed, rival=tile == 2, rounds=True)
         found.insert(0 if not tensor_cores and likely_to_gain(problem) else len(found), winograd)
     # Opening the library takes a while, so a small GEMM does not ask for it.
     device = device_to_tune(ctx, problem)

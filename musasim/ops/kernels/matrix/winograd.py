@@ -33,6 +33,7 @@ from musasim.ops.kernels.matrix.walk import (
 )
 from musasim.ops.kernels.source import Definition, source
 
+IMPLEMENTATION = "musasim-winograd"
 THREADS = 128
 # A thread holds a whole patch for each of its channels.
 MAX_VECTOR_WIDTHS = {2: 4, 4: 2}
@@ -140,6 +141,7 @@ def winograd_convolution(
         cost=Cost(
             bytes=bytes_of(sums, problem.out, *problem.finish.operands),
             operations=2 * tile * sums.size + problem.finish.expr.operations * problem.out.size,
+            implementation=IMPLEMENTATION,
         ),
         largest_index=max(sums.size, pixels.size, filters.size),
         grid=ceil_div(sums.shape[1] * columns // run, THREADS),
@@ -184,7 +186,11 @@ def _transform(
             **_definitions(tile, matrix),
         ),
         twin,
-        Cost(bytes=bytes_of(images, planes), operations=2 * tile * planes.size),
+        Cost(
+            bytes=bytes_of(images, planes),
+            operations=2 * tile * planes.size,
+            implementation=IMPLEMENTATION,
+        ),
     )
     grid = ceil_div(shape[1] * channels // run, THREADS)
     ctx.launch(kernel, problem, images.tensor, planes.tensor, grid=grid, block=THREADS)

@@ -13,12 +13,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic
+from weakref import WeakKeyDictionary
 
 from musasim import files
 from musasim.interface.device import Device, DeviceProperties
 from musasim.interface.errors import CompileError, OutOfMemoryError, UsageError
 from musasim.interface.kernel import Cost
-from musasim.ops.context import Context
+from musasim.ops.context import Choice, Context
 from musasim.ops.kernels.source import FOLDER
 from musasim.ops.kernels.tuning.history import MAX_SAME_RATIO, Outline, Tuned, nearest
 from musasim.ops.kernels.tuning.timing import ROUNDS
@@ -30,6 +31,9 @@ MAX_FILE = 64 << 20
 MIN_TUNED_OPERATIONS = 1 << 19
 # ...unless each result takes this many, which the plain kernel does mostly one after another.
 MAX_UNTUNED_DEPTH = 512
+
+_weighed: WeakKeyDictionary[Device, dict[object, tuple[str, Choice]]] = WeakKeyDictionary()
+"""What each device's model chose, since a network's layers repeat."""
 
 
 @dataclass(frozen=True)
@@ -62,14 +66,7 @@ def choose(
     if (device := device_to_tune(ctx, problem)) is None:
         return plain
     if not device.times_are_real or os.environ.get("MUSASIM_TUNE") == "0":
-        first = next(c for c in candidates if c.plain or _compiles(device, problem, c))
-        rivals = [c for c in candidates if c.rival and c is not first]
-        if not rivals or device.estimate(Cost(bytes=0)) is None:
-            return first
-        runs = {c: dry_run(device, problem, c.queue) for c in (first, *rivals)}
-        best = min(runs, key=lambda c: _modelled_seconds(device, runs[c].costs))
-        ctx.note_methods(tuple(runs[best].costs), [m for run in runs.values() for m in run.methods])
-        return best
+        return _by_model(ctx, device, problem, candidates)
     choices, key = _choices(_file_for(device.properties)), describe(problem)
     known = [candidate for candidate in candidates if candidate.name == choices.get(key)]
     if known or len(candidates) == 1:
@@ -88,6 +85,25 @@ def choose(
     if outline:
         ctx.note_tuned(Tuned(outline, best.name, compiled))
     return best
+
+
+def _by_model(
+    ctx: Context, device: Device, problem: Problem, candidates: Sequence[Candidate[Problem]]
+) -> Candidate[Problem]:
+    first = next(c for c in candidates if c.plain or _compiles(device, problem, c))
+    weighed = (c for c in candidates if c.rival or (device.weighs_tilings and not c.unlikely))
+    by_name = {c.name: c for c in (first, *weighed)}
+    if len(by_name) == 1 or device.estimate(Cost(bytes=0)) is None:
+        return first
+    known, key = _weighed.setdefault(device, {}), (describe(problem), *by_name)
+    if key not in known:
+        runs = {name: dry_run(device, problem, c.queue) for name, c in by_name.items()}
+        best = min(runs, key=lambda name: _modelled_seconds(device, runs[name].costs))
+        methods = [method for run in runs.values() for method in run.methods]
+        known[key] = best, (tuple(runs[best].costs), methods)
+    best, choice = known[key]
+    ctx.note_methods(*choice)
+    return by_name[best]
 
 
 def _taken_over(
