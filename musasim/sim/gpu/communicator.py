@@ -14,7 +14,7 @@ from musasim.interface.vendor import RdmaOptions
 from musasim.model.kernel import GpuWork
 from musasim.sim.core.vector_clock import START, Clock, join
 from musasim.sim.gpu.commands import BufferUse, Command
-from musasim.sim.gpu.rendezvous import Arrival, Clique
+from musasim.sim.gpu.rendezvous import Arrival, Clique, SendGroup
 
 if TYPE_CHECKING:
     from musasim.sim.gpu.device import SimDevice
@@ -83,6 +83,7 @@ class SimCommunicator(BaseCommunicator):
             for call in command.calls
             if call.operation == "send"
         )
+        group = SendGroup(self._clique, self.index, sends)
         for call in command.calls:
             members = None
             if call.operation in ("send", "receive"):
@@ -91,7 +92,7 @@ class SimCommunicator(BaseCommunicator):
             # Sends and receives match in order for each pair, and collectives in order for all.
             sequence = members, members and call.operation
             self._counts[sequence] += 1
-            arrival = Arrival(self, call, clock, 1 / len(command.calls), sends)
+            arrival = Arrival(self, call, clock, 1 / len(command.calls), group)
             self._clique.arrive(members, self._counts[sequence], arrival)
 
     def _new_id(self) -> bytes:

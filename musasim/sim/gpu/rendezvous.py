@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import lru_cache, partial, reduce
+from functools import cached_property, lru_cache, partial, reduce
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -35,14 +35,33 @@ Sends = tuple[tuple[int, int], ...]
 """Each a receiver, and its bytes."""
 
 
+class SendGroup:
+    """The sends that one member queues together."""
+
+    def __init__(self, clique: Clique, sender: int, sends: Sends) -> None:
+        self._work_of, self._sends = partial(clique.send_work, sender), sends
+
+    def work(self, receiver: int, nbytes: int) -> CollectiveWork:
+        """One of several sends goes no faster than the library moves them together."""
+        alone = self._work_of(((receiver, nbytes),))
+        if len(self._sends) == 1:
+            return alone
+        together, largest = self._together
+        seconds = together.seconds * nbytes / largest
+        return alone._replace(latency=together.latency, seconds=max(alone.seconds, seconds))
+
+    @cached_property
+    def _together(self) -> tuple[CollectiveWork, int]:
+        return self._work_of(self._sends), max(1, *(nbytes for _, nbytes in self._sends))
+
+
 class Arrival(NamedTuple):
     member: SimCommunicator
     call: CollectiveCall
     clock: Clock
     share: float
     """Its part of the multiprocessors: one kernel serves all the calls in a group."""
-    sends: Sends
-    """Those of its group."""
+    sends: SendGroup
 
     def __str__(self) -> str:
         call, member = self.call, self.member
@@ -165,7 +184,8 @@ class Rendezvous:
         model, gpus = self._world.library_model, self._clique.gpus
         arrivals, call = self._arrivals, self._arrivals[0].call
         if self._pair:
-            return self._send_work(*self._pair)
+            send = next(each for each in arrivals if each.call.operation == "send")
+            return send.sends.work(self._pair[1], call.nbytes)
         if call.operation != "all_to_all":
             in_place = all(arrival.call.is_in_place for arrival in arrivals)
             return model.work(call.operation, call.nbytes, gpus, in_place=in_place)
@@ -177,16 +197,6 @@ class Rendezvous:
         if sent.min() == sent.max():
             return model.work("alltoall", call.nbytes, gpus)
         return model.exchange(gpus, [(gpus[i], gpus[j], sent[i, j]) for i, j in np.argwhere(sent)])
-
-    def _send_work(self, sender: int, receiver: int) -> CollectiveWork:
-        """One of several sends in a group goes no faster than the library moves them together."""
-        call, sends = next((a.call, a.sends) for a in self._arrivals if a.call.operation == "send")
-        alone = self._clique.send_work(sender, ((receiver, call.nbytes),))
-        if len(sends) == 1:
-            return alone
-        together = self._clique.send_work(sender, sends)
-        seconds = together.seconds * call.nbytes / max(1, *(nbytes for _, nbytes in sends))
-        return alone._replace(latency=together.latency, seconds=max(alone.seconds, seconds))
 
     def _wait_latency(self) -> None:
         world, work = self._world, self._work()
