@@ -6,7 +6,7 @@ import functools
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from musasim.bridge.torch.timing.calls import Call
+from musasim.bridge.torch.timing.calls import Call, Work
 from musasim.bridge.torch.timing.operators import work_of
 from musasim.hardware.profile import Profile
 from musasim.model.kernel import kernel_work
@@ -29,12 +29,19 @@ class Price:
 
 def price_of(profile: Profile, call: Call) -> Price:
     work, is_fallback = work_of(call)
+    price = _price(profile, call.name, work, is_fallback)
+    if not call.tf32 and (faster := work_of(replace(call, tf32=True))[0]) != work:
+        price.with_tf32 = _price(profile, call.name, faster, is_fallback)
+    return price
+
+
+def _price(profile: Profile, name: str, work: Work, is_fallback: bool) -> Price:
     kernels = [*map(functools.cache(functools.partial(kernel_work, profile)), work.launches)]
     busy, latency = sum(each.seconds for each in kernels), sum(each.latency for each in kernels)
     host = Counter({"operator_time": 1, "launch_time": len(kernels)})
     host.update(work.host)
-    price = Price(
-        call.name,
+    return Price(
+        name,
         busy + latency,
         busy and busy / (busy + latency),
         work.workspace,
@@ -42,6 +49,3 @@ def price_of(profile: Profile, call: Call) -> Price:
         work.is_planned,
         is_fallback,
     )
-    if not call.tf32 and work_of(faster := replace(call, tf32=True))[0] != work:
-        price.with_tf32 = price_of(profile, faster)
-    return price
