@@ -75,12 +75,13 @@ def _as_one_unit(folder: Path) -> list[str | Path]:
 
 def _system_library(soname: str) -> Path | None:
     """Asks the loader which file it would give a new program. Ours may have loaded another."""
-    command = ["cat", "/proc/self/maps"]
-    environment = os.environ | {"LD_PRELOAD": soname}
-    maps = subprocess.run(command, env=environment, capture_output=True, text=True).stdout
-    mapped = map(Path, re.findall(rf"/.*/{re.escape(soname)}[.\d]*$", maps, re.MULTILINE))
+    # The loader then lists what it finds, and runs neither the program nor the libraries.
+    environment = os.environ | {"LD_PRELOAD": soname, "LD_TRACE_LOADED_OBJECTS": "1"}
+    listed = subprocess.run(["/bin/sh", "-c", ""], env=environment, capture_output=True).stdout
+    paths = re.findall(rf"(/.*/{re.escape(soname)}[.\d]*) \(0x", os.fsdecode(listed))
+    found = (Path(path).resolve() for path in paths)
     # Under emulation already, it loads a stand-in too.
-    return next((path for path in mapped if not (path.parent / _VERSION_SCRIPT).exists()), None)
+    return next((path for path in found if not (path.parent / _VERSION_SCRIPT).exists()), None)
 
 
 def _folder(toolkit: Toolkit, name: str, system_files: Iterable[Path]) -> Path:

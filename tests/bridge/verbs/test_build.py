@@ -1,13 +1,21 @@
-"""The simulated verbs libraries, on a machine without rdma-core's headers."""
+"""The verbs stand-ins, on machines that lack something."""
 
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from musasim.emu.mcc.tools import Toolkit
 from musasim.emu.verbs import build
 from tests.support import require_the_stand_ins_compiler, unavailable
+
+
+def test_the_systems_library_is_found_with_no_tool_on_the_path(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    libm = build._system_library("libm.so.6")
+    assert str(libm) in Path("/proc/self/maps").read_text()
+    assert build._system_library("libabsent.so.1") is None
 
 
 @pytest.mark.slow
