@@ -26,16 +26,23 @@ class Link:
     def __init__(self, connection: socket.socket) -> None:
         """Raises OSError or ValueError if the thread has gone already."""
         self.socket = connection
-        greeting, (mailbox, self.lifeline), _, _ = socket.recv_fds(connection, 128, 2)
-        pid, tid, node = greeting.partition(b"\0")[0].decode(errors="replace").split(" ", 2)
-        self.pid, self.tid, self.node = int(pid), int(tid), node
-        self.closed = False
-        self._mailbox = mmap.mmap(mailbox, 0)
+        greeting, descriptors, _, _ = socket.recv_fds(connection, 128, 2)
+        try:
+            mailbox, self.lifeline = descriptors
+            pid, tid, node = greeting.partition(b"\0")[0].decode(errors="replace").split(" ", 2)
+            self.pid, self.tid, self.node = int(pid), int(tid), node
+            self._mailbox = mmap.mmap(mailbox, 0)
+            # This also refuses a pid of 0 or less, by which a signal would reach a whole group.
+            self._stat = os.open(f"/proc/{self.pid}/task/{self.tid}/stat", os.O_RDONLY)
+        except (OSError, ValueError):
+            for descriptor in descriptors:
+                os.close(descriptor)
+            raise
         os.close(mailbox)
+        self.closed = False
         header = memoryview(self._mailbox)[:_MESSAGES]
         self._words, self._times = header.cast("Q"), header.cast("d")
         self._taken = 0
-        self._stat = os.open(f"/proc/{pid}/task/{tid}/stat", os.O_RDONLY)
 
     @property
     def time(self) -> float:
