@@ -30,6 +30,7 @@ class BaseDevice(Device):
         self.ordinal = ordinal
         self.properties = properties
         self.times_are_real = getattr(rank, "backend", None) == "hardware"
+        self.kernels_run_on_cpu = getattr(rank, "is_emulated", False)
         self._default_stream: Stream | None = None
 
     def __str__(self) -> str:

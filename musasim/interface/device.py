@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from numpy.typing import ArrayLike
 
@@ -14,9 +13,6 @@ from musasim.interface.memory import DeviceBuffer, HostBuffer, IpcHandle
 from musasim.interface.pci import PciPlace
 from musasim.interface.resource import Resource
 from musasim.interface.stream import Stream
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +50,8 @@ class Device(Resource, ABC):
     """Whether `estimate` tells which of two tilings is the faster, and not just two methods."""
     memory_is_on_host = False
     """Whether each byte that is written takes a byte of the host's own memory."""
+    kernels_run_on_cpu = False
+    """Whether the CPU runs each thread of a kernel's source, so that large launches are slow."""
 
     @abstractmethod
     def free_memory(self) -> int:

@@ -27,7 +27,21 @@ class Sizes(NamedTuple):
     """Bytes, and at most a quarter of the GPU's."""
     side: int = 8192
     copy: int = 1 << 28
-    launches: int = 3
+    all_reduce: int = 1 << 26
+    launches: int = 20
+
+
+def sizes_for(rank: Rank) -> Sizes:
+    """The full loads, less whatever its GPUs would leave to the CPU."""
+    with suppress(MusasimError):
+        device = rank.device()
+        if device.kernels_run_on_cpu:
+            return Sizes(
+                steps=16, memory=1 << 18, side=64, copy=1 << 16, all_reduce=1 << 18, launches=2
+            )
+        if device.memory_is_on_host:
+            return Sizes(copy=1 << 18, all_reduce=1 << 18, launches=2)
+    return Sizes()
 
 
 class _Work(NamedTuple):

@@ -12,7 +12,7 @@ from typing import Any
 from musasim.hardware.profile import Profile
 from musasim.health.accept.collectives import Halving, all_reduce
 from musasim.health.accept.comparison import compare
-from musasim.health.accept.gpu_bench import GpuReading, Sizes, gpu_counters, soak_gpus
+from musasim.health.accept.gpu_bench import GpuReading, gpu_counters, sizes_for, soak_gpus
 from musasim.health.accept.gpus import judge_gpus, modelled_floors
 from musasim.health.accept.hosts import examine_host, judge_hosts
 from musasim.health.accept.results import Figure, Results, Stage, Status
@@ -25,13 +25,6 @@ from musasim.interface.errors import MusasimError, UnavailableError
 from musasim.interface.vendor import RdmaOptions
 
 CHOICES: tuple[Stage, ...] = ("doctor", "gpu", "matrix", "collectives")
-_SIZES = {
-    "hardware": Sizes(launches=20),
-    "simulated": Sizes(copy=1 << 18, launches=2),
-    "emulated": Sizes(steps=16, memory=1 << 18, side=64, copy=1 << 16, launches=2),
-}
-"""The stand-ins compute on the CPU, and the simulator really moves the bytes of a copy."""
-_ALL_REDUCE_BYTES = {"hardware": 1 << 26, "simulated": 1 << 18, "emulated": 1 << 18}
 _OWN_ALL_REDUCE_BYTES = 1 << 18
 _TIMEOUTS_A_HOST = 18
 """For work on one host, which opens every GPU and compiles."""
@@ -56,7 +49,7 @@ def register_jobs(crew: Crew, settings: AcceptSettings) -> None:
     )
 
     def bench(seconds: float) -> object:
-        found = soak_gpus(rank, _SIZES[rank.values_from], seconds, rank.backend == "simulated")
+        found = soak_gpus(rank, sizes_for(rank), seconds, rank.backend == "simulated")
         return [asdict(reading) for reading in found]
 
     crew.handlers |= {
@@ -171,8 +164,8 @@ class Acceptance:
                     for old, reading in zip(worst.setdefault(host, new), new, strict=True):
                         old.take_worst(reading)
         finally:
-            sizes = _SIZES[self._crew.rank.values_from]
-            floors = modelled_floors(settings.expect, sizes) if settings.expect else {}
+            expect = settings.expect
+            floors = modelled_floors(expect, sizes_for(self._crew.rank)) if expect else {}
             judge_gpus(results, stage, worst, floors, settings.matrix.tolerance)
         after = self._ask_hosts(stage, "the GPUs' counters")
         risen = [g for host in after for g in growths(host, before.get(host, {}), after[host])]
@@ -223,7 +216,7 @@ class Acceptance:
         if not by_library:
             text = "not every host has a GPU and MCCL or NCCL, so musasim's own ran on host memory"
             results.add("collectives", "note", [], text)
-        nbytes = _ALL_REDUCE_BYTES[crew.rank.values_from] if by_library else _OWN_ALL_REDUCE_BYTES
+        nbytes = sizes_for(crew.rank).all_reduce if by_library else _OWN_ALL_REDUCE_BYTES
         Halving(crew, results, sound, by_library, nbytes, 6 * self._settings.matrix.timeout).run()
 
 
