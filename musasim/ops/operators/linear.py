@@ -5,6 +5,7 @@ an expression whose operand 0 is the sum of products, applied before the result 
 
 Passes may add `filters`, the order that the second factor's axes have been put in, and
 `channels_last`, which holds for a convolution's input, its result and its epilogue's operands.
+If they pad its input, `channels` is how many that had before.
 """
 
 from __future__ import annotations
@@ -66,7 +67,7 @@ def _has_unit_stride(index: int, view: View) -> bool:
     return index > 1 or 1 in view.strides[-2:]
 
 
-@builtin(_infer_matmul, takes_view=_has_unit_stride, writes_view=True, folds=False)
+@builtin(_infer_matmul, takes_view=_has_unit_stride, writes_view=True)
 def MATMUL(
     context: Context, out: Tensor, *inputs: Any, epilogue: Expr, filters: Shape = ()
 ) -> None:
@@ -175,7 +176,8 @@ def operations_of(step: Step) -> int | None:
     a, b = step.operands[:2]
     if step.operator is MATMUL:
         return 2 * result.size * a.shape[-1]
-    filter_size = math.prod(_original_shape(b, step.attributes.get("filters", ()))[1:])
+    _, channels, *taps = _original_shape(b, step.attributes.get("filters", ()))
+    filter_size = step.attributes.get("channels", channels) * math.prod(taps)
     return 2 * (result if step.operator is CONV else a).size * filter_size
 
 

@@ -70,6 +70,13 @@ def EXPAND(x: View, shape: Shape) -> View:
     return x.broadcast_to(shape)
 
 
+@_view_operator(lambda x, shape, **_: (shape, x.dtype))
+def STRIDED(x: View, shape: Shape, strides: Shape, offset: int) -> View | None:
+    """Any view of a dense tensor's elements, for passes. None if the input is not dense."""
+    is_dense = merge_axes(x.shape, x.strides)[1] == [[1]]
+    return View(x.tensor, shape, strides, x.offset + offset) if is_dense else None
+
+
 VIEW_OPERATORS = (RESHAPE, TRANSPOSE, SLICE, EXPAND)
 
 

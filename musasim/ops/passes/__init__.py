@@ -22,7 +22,7 @@ from musasim.ops.passes.non_finite import separate_non_finite_filters
 from musasim.ops.passes.norms import fuse_into_norms
 from musasim.ops.passes.precision import Precision, in_16_bits, round_once
 from musasim.ops.passes.program import Program
-from musasim.ops.passes.recognition import recognise
+from musasim.ops.passes.recognition import cast_in_norm, recognise
 from musasim.ops.passes.sums import widen_sums
 from musasim.ops.values import Value
 
@@ -34,12 +34,14 @@ def optimise(
     if has_weights:
         program.rewrite(separate_non_finite_filters)
     # These look for the small steps that the model's file has, so they come before any fusion.
-    program.rewrite(folding.simplify, views.split_before_transpose)
+    program.rewrite(folding.simplify, views.split_before_transpose, views.keep_batch_axes)
     broadcasts.drop_repeats(program)
     recognise(program)
     program.rewrite(rotary.recognise_rotary, attention.zero_rows_after_matmul)
     program = widen_sums(program)
-    program.rewrite(folding.fold_into_convolution, attention.scale_after_matmul)
+    program.rewrite(
+        folding.fold_into_convolution, folding.fold_layer_scale, attention.scale_after_matmul
+    )
     program.rewrite(convolutions.join_shortcut, fusion.inline_scalars, fusion.fuse_elementwise)
     if narrowed := precision.dtype != FLOAT32:
         program = in_16_bits(program, precision.dtype)
@@ -57,11 +59,13 @@ def optimise(
     program.rewrite(attention.align_masks, rotary.fuse_rotary, rotary.fuse_head_norms)
     projections.join_projections(program)
     program.rewrite(projections.defer_biases)
+    rotary.join_rotations(program)
     weights.store_by_rows(program, precision.bits)
     layout.arrange(program)
     # Where transpositions have cancelled, more may fuse.
-    program.rewrite(*fuse)
+    program.rewrite(*fuse, cast_in_norm)
     fuse_into_norms(program)
+    program.rewrite(folding.simplify, views.copy_once)
     if narrowed:
         program.rewrite(round_once)
     program.rewrite(partial(fusion.round_sums, narrowed=narrowed))

@@ -19,9 +19,9 @@ from musasim.ops.operators.linear import ATTENTION, MATMUL
 from musasim.ops.operators.movement import EXPAND, RESHAPE, TRANSPOSE, pad, reshape, transpose
 from musasim.ops.operators.reductions import SOFTMAX
 from musasim.ops.passes.fusion import renumbered
-from musasim.ops.passes.program import Program, content, either_order, producer, rebuilt
+from musasim.ops.passes.program import Program, arguments, content, either_order, producer, rebuilt
 from musasim.ops.passes.projections import only_shifts
-from musasim.ops.passes.views import split_alike, split_axes
+from musasim.ops.passes.views import split_alike, split_axes, view_chain
 from musasim.ops.registry import Operand
 from musasim.ops.values import Step, Value
 
@@ -42,14 +42,20 @@ def scale_after_matmul(program: Program, step: Step) -> Operand | None:
         return None
     epilogue: Expr = step.attributes["epilogue"]
     for place, factor in enumerate(step.operands[:2]):
-        for x, by in either_order(factor, "mul"):
+        source, *views = chain = view_chain(factor)
+        quotient = arguments(source, "div")
+        for x, by in [quotient] if quotient else either_order(source, "mul"):
             scale = scalar_of(by)
             # Only a modest scale, since a larger one may be there to keep the sums in range.
             if not scale or not is_float(x.dtype) or not 2**-8 <= abs(scale) <= 2**8:
                 continue
-            if x.shape == factor.shape and program.has_one_user(factor):
-                inputs = [*step.inputs[:place], x, *step.inputs[place + 1 :]]
-                scaled = epilogue.substitute({0: ex.operand(0, epilogue.operands[0]) * scale})
+            if x.shape == source.shape and all(map(program.has_one_user, chain)):
+                inputs: list[Operand | None] = [*step.inputs]
+                inputs[place] = x
+                for view in filter(None, (value.step for value in views)):
+                    inputs[place] = rebuilt(view, [inputs[place]])
+                sums = ex.operand(0, epilogue.operands[0])
+                scaled = epilogue.substitute({0: sums / scale if quotient else sums * scale})
                 return MATMUL.result(*inputs, epilogue=scaled)
     return None
 

@@ -7,24 +7,42 @@ import operator
 
 import numpy as np
 
-from musasim.ops.dtypes import compute_type, is_float
+from musasim.ops.dtypes import DType, compute_type, is_float
 from musasim.ops.operators import elementwise as each
 from musasim.ops.operators.elementwise import ELEMENTWISE, scalar_of
-from musasim.ops.operators.linear import CONV, DECONV, epilogue_for
+from musasim.ops.operators.linear import CONV, DECONV, MATMUL, epilogue_for
 from musasim.ops.operators.movement import PAD, RESHAPE, TRANSPOSE, reshape, transpose
-from musasim.ops.passes.program import Program, arguments, content, either_order, producer, rebuilt
+from musasim.ops.passes.program import (
+    Program,
+    arguments,
+    content,
+    either_order,
+    producer,
+    rebuilt,
+)
 from musasim.ops.registry import Operand
 from musasim.ops.values import Step, Value
 
+MAX_FOLDED_GAIN = 64
+
 
 def simplify(program: Program, step: Step) -> Operand | None:
-    """Drop a multiplication by 1; join reshapes, transpositions, and a pad to its convolution."""
+    """Drop what changes nothing; join reshapes, transpositions, and a pad to its convolution."""
     result = step.outputs[0]
     if step.operator is RESHAPE and (inner := producer(step.inputs[0], RESHAPE)):
         return reshape(inner.operands[0], result.shape)
     if step.operator is TRANSPOSE and (inner := producer(step.inputs[0], TRANSPOSE)):
-        first = inner.attributes["perm"]
-        return transpose(inner.operands[0], [first[axis] for axis in step.attributes["perm"]])
+        order = inner.attributes["perm"]
+        return transpose(inner.operands[0], [order[axis] for axis in step.attributes["perm"]])
+    source = _uncast(result, result.dtype)
+    for same in (source, source and _uncast(source, result.dtype)):
+        if same and same.dtype == result.dtype:
+            return same
+    if step.operator is RESHAPE and (between := producer(step.inputs[0], ELEMENTWISE)):
+        undone = producer(between.inputs[0], RESHAPE) if len(between.inputs) == 1 else None
+        is_round_trip = undone and undone.operands[0].shape == result.shape
+        if undone and is_round_trip and program.has_one_user(step.operands[0]):
+            return rebuilt(between, undone.inputs)
     if step.operator is CONV and (padded := _fold_padding(step)):
         return padded
     for x, factor in either_order(result, "mul"):
@@ -72,6 +90,38 @@ def fold_into_convolution(program: Program, step: Step) -> Operand | None:
         inputs = [source, folded, None, None, *([] if bias is None else [bias])]
         return rebuilt(conv, inputs, epilogue=epilogue_for(x.dtype, bias is not None))
     return None
+
+
+def fold_layer_scale(program: Program, step: Step) -> Operand | None:
+    """A gain on each column of a projection goes into its weights, unless they could vanish."""
+    for y, gain in either_order(step.outputs[0], "mul"):
+        for sums, *biases in [list(terms) for terms in either_order(y, "add")] or [[y]]:
+            product = producer(sums, MATMUL)
+            if not product or not all(map(program.has_one_user, (y, sums))):
+                continue
+            x, weights, *own = product.operands
+            is_plain = product.attributes["epilogue"] == epilogue_for(y.dtype, bool(own))
+            rows = [gain, *own, *biases]
+            by_column = all(row.constant and row.shape == sums.shape[-1:] for row in rows)
+            is_stored = weights.constant and not (
+                weights.step and weights.step.operator is ELEMENTWISE
+            )
+            if not (is_plain and by_column and is_stored and is_float(y.dtype)):
+                continue
+            peak = 1 if (given := content(gain)) is None else np.abs(given).max(initial=0)
+            if 1 / MAX_FOLDED_GAIN <= peak <= MAX_FOLDED_GAIN and _can_scale_weights(gain):
+                factors = [x, each.mul(weights, gain), None, None]
+                scaled = rebuilt(product, [*factors, *(each.mul(bias, gain) for bias in own)])
+                return each.add(scaled, each.mul(biases[0], gain)) if biases else scaled
+    return None
+
+
+def _uncast(value: Value, dtype: DType) -> Value | None:
+    """What a value is cast from, if only by way of types that lose nothing of `dtype`."""
+    step = producer(value, ELEMENTWISE)
+    parts = step.attributes["expr"].instructions if step and len(step.inputs) == 1 else ()
+    exact = {(op, each) for op in ("operand", "cast") for each in (dtype, compute_type(dtype))}
+    return step.inputs[0] if step and parts and exact >= {(p.op, p.dtype) for p in parts} else None
 
 
 def _fold_padding(conv: Step) -> Operand | None:

@@ -150,7 +150,8 @@ def renumbered(
 
 def _is_outer(step: Step) -> bool:
     """Whether each user had better compute it again, as a causal mask with padding in it."""
-    is_small = all(x.size < step.outputs[0].size and x.dtype.itemsize <= 4 for x in step.operands)
+    varying = (x for x in step.operands if not x.constant)
+    is_small = all(x.size < step.outputs[0].size and x.dtype.itemsize <= 4 for x in varying)
     return is_small and step.attributes["expr"].operations <= MAX_RECOMPUTED_OPERATIONS
 
 

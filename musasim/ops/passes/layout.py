@@ -12,17 +12,30 @@ import numpy as np
 
 from musasim.ops.dtypes import INT8, INT16, UINT8, Shape
 from musasim.ops.kernels import expr as ex
-from musasim.ops.kernels.layout import MAX_ACCESS_BYTES
+from musasim.ops.kernels.layout import MAX_ACCESS_BYTES, next_power_of_two
 from musasim.ops.operators import movement
 from musasim.ops.operators.elementwise import ELEMENTWISE
 from musasim.ops.operators.linear import CONV, DECONV, MATMUL, inverse
-from musasim.ops.operators.movement import CONCAT, PAD, SLICE, TRANSPOSE, reshape, transpose
+from musasim.ops.operators.movement import (
+    CONCAT,
+    PAD,
+    RESHAPE,
+    SLICE,
+    TRANSPOSE,
+    reshape,
+    transpose,
+)
 from musasim.ops.operators.reductions import REDUCE
+from musasim.ops.operators.sampling import RESIZE
 from musasim.ops.operators.windows import POOL
 from musasim.ops.passes import folding
-from musasim.ops.passes.program import Program, producer, rebuilt
+from musasim.ops.passes.program import Program, cast_source, producer, rebuilt
+from musasim.ops.passes.views import transposed_copy, view_chain
 from musasim.ops.registry import Operand, as_operand
 from musasim.ops.values import Step, Value
+
+# The attributes that have an entry for each axis.
+_BY_AXIS = {SLICE: ["ranges"], PAD: ["starts", "ends"], RESIZE: ["shape", "scales"]}
 
 
 def arrange(program: Program) -> None:
@@ -30,6 +43,9 @@ def arrange(program: Program) -> None:
     # One convolution alone would only gain a transposition of its result.
     if sum(step.operator in (CONV, DECONV) for step in program.steps()) > 1:
         program.rewrite(_convolve_channels_last, _sink_transpose, folding.simplify)
+        program.rewrite(_pad_colours)
+    else:
+        program.rewrite(lambda _, s: _sink_transpose(_, s) if s.operator is REDUCE else None)
 
 
 def _match_signedness(program: Program, step: Step) -> Operand | None:
@@ -76,6 +92,8 @@ def _convolve_channels_last(program: Program, step: Step) -> Operand | None:
 def _sink_transpose(program: Program, step: Step) -> Operand | None:
     """Move a transposition from channels-last past a step, which then runs channels-last."""
     result = step.outputs[0]
+    if step.operator is RESHAPE:
+        return _shuffle_channels_last(result)
     sources = [x for x in step.operands if x.ndim == result.ndim and _is_transposed_image(x)]
     if not sources or len(step.outputs) > 1:
         return None
@@ -89,13 +107,46 @@ def _sink_transpose(program: Program, step: Step) -> Operand | None:
         changed = {"axes": tuple(sorted(map(order.index, options["axes"])))}
     elif step.operator is CONCAT:
         changed = {"axis": order.index(options["axis"])}
-    elif step.operator in (PAD, SLICE):
-        names = ["ranges"] if step.operator is SLICE else ["starts", "ends"]
+    elif step.operator is RESIZE and (options["roi"] or result.shape[1] % 8):
+        return None  # Class scores end a model, and are cheaper to transpose before they grow.
+    elif step.operator in _BY_AXIS:
+        names = _BY_AXIS[step.operator]
         changed = {name: tuple(options[name][axis] for axis in order) for name in names}
     else:
         return None
     inputs = [value and as_channels_last(value, result.ndim) for value in step.inputs]
     return movement.to_channels_first(rebuilt(step, inputs, **changed))
+
+
+def _shuffle_channels_last(result: Value) -> Operand | None:
+    """A channel shuffle takes a copy anyway, which may as well keep the channels last."""
+    if not any(x.shape == result.shape and _is_transposed_image(x) for x in view_chain(result)):
+        return None
+    copy = transposed_copy(result, movement.channels_last_order(result.ndim))
+    return copy and movement.to_channels_first(copy)
+
+
+def _pad_colours(program: Program, step: Step) -> Operand | None:
+    """Tensor cores read whole words. One launch casts an image's planes and lays them out so."""
+    if step.operator is not CONV or step.attributes["group"] != 1 or "channels" in step.attributes:
+        return None
+    x, filters = step.operands[:2]
+    planes, channels = producer(x, TRANSPOSE), x.shape[-1]
+    if not planes or x.dtype.itemsize != 2 or not 0 < channels < 8 or not filters.constant:
+        return None
+    source = cast_source(planes.operands[0]) or planes.operands[0]
+    colours = movement.split(rebuilt(planes, [source]), channels, -1)
+    padded = max(next_power_of_two(channels), 2)
+    place, chosen = ex.operand(channels, UINT8), ex.constant(0, source.dtype)
+    for number in range(channels):
+        chosen = ex.select(
+            ex.apply("equal", place, number), ex.operand(number, source.dtype), chosen
+        )
+    pixels = ELEMENTWISE.result(
+        *colours, np.arange(padded, dtype=UINT8), expr=ex.cast(chosen, x.dtype)
+    )
+    longer = movement.pad(filters, [0, padded - channels], axes=[-1])
+    return rebuilt(step, [pixels, longer, *step.inputs[2:]], channels=channels)
 
 
 def _is_transposed_image(value: Value) -> bool:

@@ -138,6 +138,8 @@ def _narrow(
     elif operator is movement.CONCAT and any(g and g.dtype == narrow for g in inputs):
         mixed = any(given and given.dtype == FLOAT32 for given in inputs)
         inputs = _cast_back(step, inputs) if mixed and summed else [narrowed(g) for g in inputs]
+    elif operator is reductions.REDUCE and (summed or not _is_bounded_reduction(step)):
+        attributes["wide"] = True
     elif operator not in _TYPE_PRESERVING and not _is_bounded_reduction(step):
         inputs = _cast_back(step, inputs)
     return operator.results(*inputs, **attributes)

@@ -17,6 +17,7 @@ from musasim.ops.operators.movement import concat, reshape, slice_
 from musasim.ops.operators.rotary import ROTARY
 from musasim.ops.passes.fusion import is_sum_of_operands
 from musasim.ops.passes.program import Program, producer, rebuilt
+from musasim.ops.passes.views import view_chain
 from musasim.ops.registry import Operand
 from musasim.ops.tensor import Storage, Tensor
 from musasim.ops.values import Step, Value
@@ -42,18 +43,10 @@ def join_projections(program: Program) -> None:
             _join_alike(program, [_before_rotation(value) for value in step.operands[:3]])
 
 
-def _views(value: Value) -> list[Value]:
-    """What a value is a view of, and each view of that on the way to it."""
-    chain = [value]
-    while not chain[0].constant and chain[0].step and chain[0].step.operator.view:
-        chain.insert(0, chain[0].step.operands[0])
-    return chain
-
-
 def _before_rotation(value: Value) -> Value:
-    source = _views(value)[0]
+    source = view_chain(value)[0]
     turning = producer(source, ROTARY)
-    return _views(turning.operands[0])[0] if turning else source
+    return view_chain(turning.operands[0])[0] if turning else source
 
 
 def _projection(value: Value) -> Step | None:
@@ -70,7 +63,9 @@ def _join_alike(program: Program, values: list[Value]) -> None:
     groups: dict[object, dict[Step, None]] = {}
     for projection in filter(None, map(_projection, values)):
         x, weights, *extras = projection.operands
-        key = x, weights.dtype, projection.attributes["epilogue"], len(extras)
+        epilogue: Expr = projection.attributes["epilogue"]
+        is_affine = len(extras) < 2 and is_sum_of_operands(epilogue, 1 + len(extras))
+        key = x, weights.dtype, epilogue.dtype, is_affine or (epilogue, len(extras))
         groups.setdefault(key, {})[projection] = None
     for group in groups.values():
         if len(group) > 1:
@@ -78,12 +73,19 @@ def _join_alike(program: Program, values: list[Value]) -> None:
 
 
 def _join(program: Program, projections: list[Step]) -> None:
-    weights, *extras = zip(*(step.operands[1:] for step in projections), strict=True)
-    joined = MATMUL.result(
-        *(projections[0].operands[0], concat(weights, 1), None, None),
-        *(concat(reshape(part, [-1]) for part in parts) for parts in extras),
-        **projections[0].attributes,
+    """One that lacks the bias of the others, as Whisper's keys do, gets zeros."""
+    fullest = max(projections, key=lambda step: len(step.operands))
+    extras = (
+        concat(
+            reshape(step.operands[place], [-1])
+            if place < len(step.operands)
+            else full(step.outputs[0].shape[-1:], 0, extra.dtype)
+            for step in projections
+        )
+        for place, extra in enumerate(fullest.operands[2:], 2)
     )
+    weights = concat([step.operands[1] for step in projections], 1)
+    joined = rebuilt(fullest, [fullest.operands[0], weights, None, None, *extras])
     start = 0
     for step in projections:
         result = step.outputs[0]
@@ -99,7 +101,7 @@ def defer_biases(program: Program, step: Step) -> Operand | None:
     """
     if step.operator is not ATTENTION or "biased" in step.attributes:
         return None
-    chains = [_views(value) for value in step.operands[:3]]
+    chains = [view_chain(value) for value in step.operands[:3]]
     inside = {step, *(value.step for chain in chains for value in chain[1:])}
     if not only_shifts(step.attributes["scores"]) or not all(
         inside.issuperset(program.users(value)) and value not in program.outputs

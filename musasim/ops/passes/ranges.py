@@ -18,7 +18,7 @@ from musasim.ops.operators.decoding import CACHED_ATTENTION
 from musasim.ops.operators.elementwise import ELEMENTWISE, scalar_of
 from musasim.ops.operators.linear import ATTENTION, GEMM_OPERATORS
 from musasim.ops.operators.rotary import ROTARY
-from musasim.ops.passes.program import Program
+from musasim.ops.passes.program import Program, producer
 from musasim.ops.values import Step, Value, upstream_steps
 
 
@@ -39,6 +39,7 @@ _LIMITS = np.finfo(FLOAT16)
 _BOUNDED_FUNCTIONS = {"sin", "cos", "atan", "tanh", "sigmoid", "erf", "sign", "log", "log1p"}
 # After any other function, such as a mask's multiplication, values no longer count as integers.
 _INTEGER_PRESERVING = {"cast", "select", "add", "sub", "neg", "abs", "min", "max", "relu"}
+_ACTIVATIONS = {"relu", "gelu", "gelu_tanh", "silu", "hardswish"}
 _SUMMING = (reductions.REDUCE, reductions.SOFTMAX, reductions.CUMSUM)
 PASS_THROUGH = (ELEMENTWISE, *movement.VIEW_OPERATORS, movement.CONCAT, movement.PAD)
 
@@ -54,13 +55,20 @@ def summed_or_final(program: Program) -> set[Value]:
         users = program.users(value)
         if all(user.operator is movement.RESHAPE and user.outputs[0] in last for user in users):
             last.add(value)
-        elif all(
+        elif not _is_activation(value) and all(
             user.operator in _SUMMING
             or (user.operator in PASS_THROUGH and user.outputs[0] in summed)
             for user in users
         ):
             summed.add(value)
     return summed | last
+
+
+def _is_activation(value: Value) -> bool:
+    """One that a global pool averages is as safe in float16 as any other."""
+    step = producer(value, ELEMENTWISE)
+    ops = [part.op for part in step.attributes["expr"].instructions if part.args] if step else []
+    return bool(_ACTIVATIONS.intersection(ops[-1:])) or ops[-2:] == ["max", "min"]
 
 
 class RangeAnalysis:

@@ -6,11 +6,18 @@ import math
 
 import numpy as np
 
-from musasim.ops.dtypes import FLOAT32, Array, Shape, is_float
+from musasim.ops.dtypes import FLOAT16, FLOAT32, Array, Shape, compute_type, is_float
 from musasim.ops.kernels import expr as ex
 from musasim.ops.operators.elementwise import ELEMENTWISE, scalar_of
 from musasim.ops.operators.reductions import LAYER_NORM, REDUCE, log_softmax, normalize, softmax
-from musasim.ops.passes.program import Program, arguments, either_order, producer
+from musasim.ops.passes.program import (
+    Program,
+    arguments,
+    cast_source,
+    either_order,
+    producer,
+    rebuilt,
+)
 from musasim.ops.registry import Operand
 from musasim.ops.values import Step, Value
 
@@ -18,11 +25,11 @@ from musasim.ops.values import Step, Value
 _ACTIVATIONS = {"erf": "gelu", "tanh": "gelu_tanh", "sigmoid": "silu"}
 _ARITHMETIC = {"operand", "add", "sub", "mul", "div", "square", "neg"}
 _SAMPLES = np.concatenate([np.linspace(-6, 6, 49), [-300, -20, 20, 300]]).astype(FLOAT32)
-_TOLERANCE = 1e-6
+_TOLERANCES = {FLOAT32: 1e-6, FLOAT16: 1e-3}
 
 
 def recognise(program: Program) -> None:
-    program.rewrite(_softmax, _normalisation, _scale_and_bias)
+    program.rewrite(_softmax, _normalisation, cast_in_norm, _scale_and_bias)
     _activations(program)
 
 
@@ -89,6 +96,21 @@ def _reduction(value: Value | None, kind: str) -> tuple[Value | None, Shape]:
     return step.operands[0], step.attributes["axes"]
 
 
+def cast_in_norm(program: Program, step: Step) -> Operand | None:
+    """A norm computes in float32, whatever it reads and writes, so it needs no casts round it."""
+    result = step.outputs[0]
+    if step.operator is LAYER_NORM and len(step.outputs) == 1 and not any(step.inputs[3:]):
+        x = cast_source(step.operands[0])
+        is_widened = x and compute_type(x.dtype) == step.operands[0].dtype != x.dtype
+        return rebuilt(step, [x, *step.inputs[1:]]) if is_widened else None
+    norm = producer(cast_source(result), LAYER_NORM)
+    if norm and len(norm.outputs) == 1 and program.has_one_user(norm.outputs[0]):
+        types = {compute_type(value.dtype) for value in (norm.operands[0], result)}
+        rounds_once = FLOAT32 in (norm.outputs[0].dtype, result.dtype) and types == {FLOAT32}
+        return rebuilt(norm, norm.inputs, dtype=result.dtype) if rounds_once else None
+    return None
+
+
 def _scale_and_bias(program: Program, step: Step) -> Operand | None:
     for function, slot in (("mul", 1), ("add", 2)):
         for normalised, other in either_order(step.outputs[0], function):
@@ -112,12 +134,13 @@ def _activations(program: Program) -> None:
     chains: dict[Value, tuple[Value, Array, frozenset[str]]] = {}
     for step in program.steps():
         result = step.outputs[0]
-        if step.operator is not ELEMENTWISE or result.dtype != FLOAT32:
+        if step.operator is not ELEMENTWISE or result.dtype not in _TOLERANCES:
             continue
         expr = step.attributes["expr"]
         functions = frozenset(part.op for part in expr.instructions) - _ARITHMETIC
         varying = [value for value in step.operands if scalar_of(value) is None]
-        known = {value: chains.get(value, (value, _SAMPLES, frozenset())) for value in varying}
+        points = _SAMPLES.astype(result.dtype)
+        known = {value: chains.get(value, (value, points, frozenset())) for value in varying}
         roots = {root for root, _, _ in known.values()}
         if len(roots) != 1 or not functions <= _ACTIVATIONS.keys():
             continue
@@ -127,9 +150,9 @@ def _activations(program: Program) -> None:
         )
         functions = functions.union(*(used for _, _, used in known.values()))
         if len(functions) == 1 and root.shape == result.shape:
-            activation = ex.apply(_ACTIVATIONS[min(functions)], ex.operand(0, FLOAT32))
-            error = np.abs(samples - activation.evaluate([_SAMPLES]))
-            if np.all(error <= _TOLERANCE * (1 + np.abs(_SAMPLES))):
+            activation = ex.apply(_ACTIVATIONS[min(functions)], ex.operand(0, result.dtype))
+            error = np.abs(samples - activation.evaluate([points]))
+            if np.all(error <= _TOLERANCES[result.dtype] * (1 + np.abs(_SAMPLES))):
                 replacement = ELEMENTWISE.result(root, expr=activation)
                 assert isinstance(replacement, Value)
                 program.replace(result, replacement)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from musasim.ops.dtypes import is_float
 from musasim.ops.operators.decoding import CACHED_ATTENTION
-from musasim.ops.operators.movement import CONCAT, RESHAPE, SLICE, TRANSPOSE
+from musasim.ops.operators.linear import ATTENTION
+from musasim.ops.operators.movement import CONCAT, RESHAPE, SLICE, TRANSPOSE, split
 from musasim.ops.operators.reductions import LAYER_NORM
 from musasim.ops.operators.rotary import ROTARY
 from musasim.ops.passes.program import Program, arguments, either_order, producer, rebuilt
+from musasim.ops.passes.views import joined_view, view_chain
 from musasim.ops.passes.weights import is_rms_norm
 from musasim.ops.registry import Operand
 from musasim.ops.values import Step, Value
@@ -38,6 +40,26 @@ def _is_half_turn(turned: Value, x: Value) -> bool:
         and cut.attributes["ranges"] == (*leading, columns)
         for half, columns in halves
     )
+
+
+def join_rotations(program: Program) -> None:
+    """Queries and keys that lie side by side in one product turn in one launch."""
+    for step in program.steps():
+        if step.operator is not ATTENTION:
+            continue
+        q, k = (producer(view_chain(x)[0], ROTARY) for x in step.operands[:2])
+        if not q or not k or q is k or (q.inputs[1:], q.attributes) != (k.inputs[1:], k.attributes):
+            continue
+        x, y = q.operands[0], k.operands[0]
+        for axis in range(-x.ndim, -1):
+            by_head = any(t.ndim >= -axis and t.shape[axis] > 1 for t in q.operands[1:])
+            alike = len({(v.shape[:axis], v.shape[axis + 1 :]) for v in (x, y)}) == 1
+            if alike and not by_head and (both := joined_view([x, y], x.ndim + axis)):
+                turned = rebuilt(q, [both, *q.inputs[1:]])
+                parts = split(turned, [x.shape[axis], y.shape[axis]], axis)
+                program.replace(q.outputs[0], parts[0])
+                program.replace(k.outputs[0], parts[1])
+                break
 
 
 def fuse_rotary(program: Program, step: Step) -> Operand | None:

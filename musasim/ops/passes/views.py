@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from musasim.ops.operators.movement import (
-    RESHAPE,
-    TRANSPOSE,
-    reshape,
-    transpose,
-)
-from musasim.ops.passes.program import Program, producer
+from musasim.ops.kernels.layout import View, merge_axes
+from musasim.ops.limits import MAX_AXES
+from musasim.ops.operators.linear import MATMUL
+from musasim.ops.operators.movement import CONCAT, RESHAPE, STRIDED, TRANSPOSE, reshape, transpose
+from musasim.ops.passes.program import Program, producer, rebuilt
 from musasim.ops.registry import Operand
+from musasim.ops.tensor import Storage, Tensor
 from musasim.ops.values import Step, Value
+
+
+def view_chain(value: Value) -> list[Value]:
+    """What a value is a view of, and each view of that on the way to it."""
+    chain = [value]
+    while not chain[0].constant and chain[0].step and chain[0].step.operator.view:
+        chain.insert(0, chain[0].step.operands[0])
+    return chain
 
 
 def split_axes(coarse: Sequence[int], fine: Sequence[int]) -> list[range] | None:
@@ -50,3 +58,88 @@ def split_before_transpose(program: Program, step: Step) -> Operand | None:
     order = [axis for before in np.argsort(swap.attributes["perm"]) for axis in groups[before]]
     split = reshape(joining.operands[0], [fine[axis] for axis in order])
     return transpose(split, np.argsort(order).tolist())
+
+
+def keep_batch_axes(program: Program, step: Step) -> Operand | None:
+    """ONNX's Gemm takes matrices, so exporters flatten the rows round it."""
+    product = producer(step.inputs[0], MATMUL) if step.operator is RESHAPE else None
+    if not product or not program.has_one_user(step.operands[0]) or any(product.inputs[2:4]):
+        return None
+    (a, b, *extras), shape = product.operands, step.outputs[0].shape
+    is_flat = a.ndim == b.ndim == 2 < len(shape) and all(extra.ndim < 2 for extra in extras)
+    if not is_flat or shape[-1] != b.shape[-1] or not producer(a, RESHAPE):
+        return None
+    return rebuilt(product, [reshape(a, (*shape[:-1], a.shape[-1])), *product.inputs[1:]])
+
+
+def copy_once(program: Program, step: Step) -> Operand | None:
+    """One copy in place of one for each transposition, or for each part of a concatenation."""
+    if step.operator is TRANSPOSE and program.has_one_user(step.operands[0]):
+        return transposed_copy(step.operands[0], step.attributes["perm"])
+    return joined_view(step.operands, step.attributes["axis"]) if step.operator is CONCAT else None
+
+
+def transposed_copy(value: Value, perm: Sequence[int]) -> Operand | None:
+    """If the value is a reshape that takes a copy, its transposition as a copy from its source."""
+    if not (joining := producer(value, RESHAPE)) or not value.size:
+        return None
+    root, view = _located(joining.operands[0])
+    if _reshaped(view, value.shape):
+        return None
+    ends = np.cumprod([1, *value.shape]).tolist()
+    cuts = sorted({*ends, *np.cumprod(merge_axes(view.shape, view.strides)[0]).tolist()})
+    if len(cuts) > MAX_AXES or any(b % a for a, b in itertools.pairwise(cuts)):
+        return None
+    fine = _reshaped(view, [b // a for a, b in itertools.pairwise(cuts)])
+    assert fine is not None
+    order = [n for axis in perm for n in range(cuts.index(ends[axis]), cuts.index(ends[axis + 1]))]
+    return reshape(_as_value(root, fine.permute(order)), [value.shape[axis] for axis in perm])
+
+
+def joined_view(parts: Sequence[Value], axis: int) -> Operand | None:
+    """The concatenation of views of one tensor, as one view of it, if they lie evenly."""
+    roots, views = zip(*map(_located, parts), strict=True)
+    first: View = views[0]
+    others = [other for other, extent in enumerate(first.shape) if other != axis and extent > 1]
+    if len({(r, *(v.strides[n] for n in others)) for r, v in zip(roots, views, strict=True)}) > 1:
+        return None
+    starts = np.concatenate([v.offset + v.strides[axis] * np.arange(v.shape[axis]) for v in views])
+    shape, strides, total = list(first.shape), list(first.strides), len(starts)
+    del shape[axis], strides[axis]
+    while len(starts) > 1:
+        steps = np.diff(starts)
+        run = 1 + int(np.argmax(np.append(steps != steps[0], True)))
+        if (
+            steps[0] < 1
+            or len(starts) % run
+            or (np.diff(starts.reshape(-1, run)) != steps[0]).any()
+        ):
+            return None
+        shape.insert(axis, run)
+        strides.insert(axis, int(steps[0]))
+        starts = starts[::run]
+    if len(shape) > MAX_AXES or not first.size:
+        return None
+    whole = _as_value(roots[0], View(first.tensor, tuple(shape), tuple(strides), first.offset))
+    return reshape(whole, (*first.shape[:axis], total, *first.shape[axis + 1 :]))
+
+
+def _located(value: Value) -> tuple[Value, View]:
+    """The last value on the way that a plan stores densely, and where in it this one lies."""
+    view: View | None = None
+    for each in view_chain(value):
+        if view and each.step and each.step.operator.view:
+            view = each.step.operator.view(view, **each.step.attributes)
+        if view is None:
+            root, view = each, View.of(Tensor(each.shape, each.dtype, Storage(each.nbytes)))
+    assert view is not None
+    return root, view
+
+
+def _reshaped(view: View, shape: Sequence[int]) -> View | None:
+    assert RESHAPE.view is not None
+    return RESHAPE.view(view, tuple(shape))
+
+
+def _as_value(root: Value, view: View) -> Operand:
+    return STRIDED.result(root, shape=view.shape, strides=view.strides, offset=view.offset)

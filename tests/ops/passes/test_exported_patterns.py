@@ -6,50 +6,17 @@ import pytest
 import musasim
 from musasim import ops
 from tests.ops.onnx_builder import Builder, by_onnxruntime, largest_error
-
-BATCH, TOKENS, HEADS, WIDTH = 4, 7, 4, 32
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
-
-
-@pytest.fixture(scope="module")
-def launches(rank):
-    """Each launch's operator in float16, once the answers have been checked in both precisions."""
-
-    def launches(g, *outputs):
-        model = g.model(*outputs)
-        expected = by_onnxruntime(model, g.feeds)
-        for precision, allowed in ("fp32", 1e-5), ("fp16", 1e-2):
-            with ops.Model(rank, model, precision=precision) as loaded:
-                plan = loaded.plan(g.feeds)
-                plan.launch()
-                for ours, theirs in zip(plan.outputs, expected, strict=True):
-                    assert largest_error(ours.numpy(), theirs) < allowed
-                steps = plan.profile()
-        return [step.operator for step in steps for _ in range(step.launches)]
-
-    return launches
-
-
-def linear(g, x, columns, seed=0, depth=WIDTH):
-    return g.Add(g.MatMul(x, normal(depth, columns, seed=seed) / 6), normal(columns, seed=seed))
-
-
-def norm(g, x):
-    return g.LayerNormalization(x, normal(WIDTH, seed=8), normal(WIDTH, seed=9))
-
-
-def heads(g, x, seed, count=HEADS):
-    projected = linear(g, x, count * WIDTH // HEADS, seed)
-    return g.Transpose(g.Reshape(projected, [BATCH, TOKENS, count, -1]), perm=[0, 2, 1, 3])
-
-
-def attended(g, q, k, v, adjust=lambda scores: scores):
-    scores = adjust(g.Mul(g.MatMul(q, g.Transpose(k, perm=[0, 1, 3, 2])), 0.3))
-    mixed = g.Transpose(g.MatMul(g.Softmax(scores), v), perm=[0, 2, 1, 3])
-    return linear(g, g.Reshape(mixed, [BATCH, TOKENS, WIDTH]), WIDTH, 4)
+from tests.ops.passes.exported import (
+    BATCH,
+    HEADS,
+    TOKENS,
+    WIDTH,
+    attended,
+    heads,
+    linear,
+    norm,
+    normal,
+)
 
 
 def rolled(g, x, shift):
@@ -106,7 +73,10 @@ def test_keys_that_are_an_output_keep_their_bias(launches):
 
 def test_grouped_queries_with_a_rotary_embedding(launches):
     g = Builder()
-    x, (cos, sin) = norm(g, g.feed(normal(BATCH, TOKENS, WIDTH))), normal(2, TOKENS, 8) / 2
+    x, (cos, sin) = (
+        norm(g, g.feed(normal(BATCH, TOKENS, WIDTH))),
+        map(g.weight, normal(2, TOKENS, 8) / 2),
+    )
 
     def rotated(y):
         turned = g.Concat(g.Neg(g.Slice(y, [4], [8], [3])), g.Slice(y, [0], [4], [3]), axis=3)
@@ -118,7 +88,7 @@ def test_grouped_queries_with_a_rotary_embedding(launches):
 
     q, k, v = rotated(heads(g, x, 1)), rotated(heads(g, x, 2, 2)), heads(g, x, 3, 2)
     y = attended(g, q, repeated(k), repeated(v), lambda s: g.Add(s, normal(HEADS, 1, TOKENS)))
-    assert launches(g, y) == ["layer_norm", "matmul", "rotary", "rotary", "attention", "matmul"]
+    assert launches(g, y) == ["layer_norm", "matmul", "rotary", "attention", "matmul"]
 
 
 def test_a_gated_mlp_has_one_projection(launches):

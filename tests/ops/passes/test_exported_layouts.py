@@ -1,0 +1,107 @@
+"""Exports that move data in several steps, or stay in 16 bits, take the launches that they need."""
+
+import numpy as np
+import pytest
+
+from musasim import ops
+from tests.ops.onnx_builder import Builder, by_onnxruntime, largest_error
+from tests.ops.passes.exported import (
+    BATCH,
+    HEADS,
+    TOKENS,
+    WIDTH,
+    attended,
+    heads,
+    linear,
+    norm,
+    normal,
+)
+
+
+def conv(g, x, inputs, outputs, taps=1):
+    weights = normal(outputs, inputs, taps, taps) / taps / inputs**0.5
+    return g.Relu(g.Conv(x, weights, normal(outputs), pads=[taps // 2] * 4))
+
+
+@pytest.mark.parametrize(
+    ("corners", "copies"),
+    [
+        ([(0, 0), (1, 0), (0, 1), (1, 1)], 1),
+        ([(0, 0), (0, 1), (1, 0), (1, 1)], 1),
+        ([(0, 0), (1, 1), (0, 1), (1, 0)], 4),
+        ([(0, 0), (0, 1), (1, 0)], 3),
+    ],
+)
+def test_patches_merge_in_one_copy_if_they_lie_evenly(launches, corners, copies):
+    g = Builder()
+    x = g.feed(normal(2, 4, 6, 8))
+    parts = [g.Slice(x, list(corner), [9, 9], [1, 2], [2, 2]) for corner in corners]
+    assert len(launches(g, g.Concat(*parts, axis=3))) == copies
+
+
+@pytest.mark.parametrize(("middle", "copies"), [((2, 6, 4, 5), 1), ((2, 3, 8, 5), 2)])
+def test_transpositions_with_a_reshape_between_are_one_if_the_axes_divide(launches, middle, copies):
+    g = Builder()
+    x = g.Transpose(g.feed(normal(2, 12, 2, 5)), perm=[0, 2, 1, 3])
+    assert len(launches(g, g.Transpose(g.Reshape(x, list(middle)), perm=[3, 2, 0, 1]))) == copies
+
+
+@pytest.mark.parametrize("colours", [1, 3, 4])
+def test_an_image_stays_channels_last_from_its_stem_to_its_pool(launches, colours):
+    g = Builder()
+    x = conv(g, g.feed(normal(2, colours, 6, 6)), colours, 16, 3)
+    x = g.Reshape(g.Transpose(g.Reshape(x, [2, 2, 8, 6, 6]), perm=[0, 2, 1, 3, 4]), [2, 16, 6, 6])
+    x = g.Resize(conv(g, g.Slice(x, [8], [16], [1]), 8, 8), None, np.float32([1, 1, 2, 2]))
+    y = linear(g, g.Flatten(g.GlobalAveragePool(conv(g, x, 8, WIDTH))), 8)
+    expected = ["elementwise", "conv", "strided", "conv", "resize", "conv", "reduce", "matmul"]
+    assert launches(g, y) == expected
+
+
+def test_flattened_projections_leave_their_residual_to_the_norm(launches):
+    g = Builder()
+    x = norm(g, g.feed(normal(BATCH, TOKENS, WIDTH)))
+    for seed in range(2):
+        y = g.Gemm(
+            g.Reshape(norm(g, x), [-1, WIDTH]), normal(WIDTH, WIDTH) / 6, normal(WIDTH, seed=seed)
+        )
+        x = g.Add(x, g.Reshape(y, [BATCH, TOKENS, WIDTH]))
+    assert launches(g, norm(g, x)) == ["layer_norm", *["layer_norm", "matmul"] * 2, "layer_norm"]
+
+
+def test_scaled_queries_and_keys_with_no_bias_share_a_projection(launches):
+    g = Builder()
+    x = norm(g, g.feed(normal(BATCH, TOKENS, WIDTH)))
+    q, k = (
+        g.Transpose(g.Reshape(each, [BATCH, TOKENS, HEADS, -1]), perm=[0, 2, 1, 3])
+        for each in (g.Div(linear(g, x, WIDTH, 1), 3.0), g.MatMul(x, normal(WIDTH, WIDTH) / 6))
+    )
+    expected = ["layer_norm", "matmul", "attention", "matmul"]
+    assert launches(g, attended(g, q, k, heads(g, x, 3))) == expected
+
+
+@pytest.mark.parametrize(("gain", "is_folded"), [(0.5, True), (1e-7, False), (1e5, False)])
+def test_a_layer_scale_goes_into_weights_that_can_hold_it(rank, launches, gain, is_folded):
+    g = Builder()
+    x = g.feed(normal(BATCH, WIDTH))
+    y = g.Mul(linear(g, x, WIDTH), gain * normal(WIDTH, seed=5))
+    launches(g, y)
+    with ops.Model(rank, g.model(y)) as model:
+        assert model.plan(g.feeds).weight_bytes == 4 * WIDTH * (WIDTH + 2 - is_folded)
+
+
+def test_a_product_of_weights_is_computed_once(launches):
+    g = Builder()
+    table = g.Sigmoid(linear(g, normal(TOKENS, WIDTH), WIDTH))
+    assert launches(g, g.Add(g.feed(normal(BATCH, TOKENS, WIDTH)), table)) == ["elementwise"]
+
+
+def test_a_half_precision_export_has_no_casts_round_its_norm(rank):
+    g = Builder()
+    x = g.Cast(g.feed(100 * normal(TOKENS, WIDTH).astype("f2")), to=1)
+    scaled = g.Div(x, g.Sqrt(g.Add(g.ReduceMean(g.Mul(x, x), [-1]), 1e-6)))
+    y = g.Mul(g.Cast(scaled, to=10), normal(WIDTH).astype("f2"))
+    model = g.model(g.Add(g.MatMul(y, normal(WIDTH, WIDTH).astype("f2")), g.Cast(x, to=10)))
+    with ops.Model(rank, model) as loaded:
+        plan = loaded.plan(g.feeds)
+        assert largest_error(plan.run()[0], by_onnxruntime(model, g.feeds)[0]) < 2e-3
+        assert [step.operator for step in plan.profile()] == ["layer_norm", "matmul"]
