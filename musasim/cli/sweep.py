@@ -35,7 +35,7 @@ def main(argv: list[str]) -> int:
     arguments = parser().parse_args(argv)
     from musasim.hardware.loader import parse_set_options
     from musasim.sweep.jobs import jobs_of
-    from musasim.sweep.plan import load_plan
+    from musasim.sweep.reader import load_plan
     from musasim.sweep.sweep import Sweep, summary
 
     commands = [*PERFTEST_TOOLS, *(name for name in COMMANDS if name != "sweep")]

@@ -20,7 +20,7 @@ from musasim.hardware.remarks import ProfileWarning
 from musasim.hardware.schema import field_for, fields_of
 from musasim.hardware.writer import profile_text
 from musasim.sweep.jobs import jobs_of
-from musasim.sweep.plan import load_plan
+from musasim.sweep.reader import load_plan
 
 HEAD = 'format = 1\nextends = "s5000"\n'
 NAMES = {"implementation": IMPLEMENTATIONS, **FIXED_NAMES}

@@ -2,7 +2,7 @@ import pytest
 
 from musasim.cli.main import COMMANDS, main
 from musasim.sweep.axes import baseline, workloads
-from musasim.sweep.plan import load_plan
+from musasim.sweep.reader import load_plan
 from tests.sweep.support import write_sweep
 
 

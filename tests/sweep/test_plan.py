@@ -3,7 +3,7 @@ import pytest
 from musasim.interface.errors import UsageError
 from musasim.sweep.fingerprint import Fingerprints
 from musasim.sweep.jobs import jobs_of
-from musasim.sweep.plan import load_plan
+from musasim.sweep.reader import load_plan
 from tests.sweep.support import write_sweep
 
 COMMAND = 'command = "ib_write_bw"\n'

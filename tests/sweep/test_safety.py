@@ -7,7 +7,7 @@ import pytest
 from musasim.cli.main import COMMANDS, main
 from musasim.sweep import fingerprint
 from musasim.sweep.jobs import jobs_of
-from musasim.sweep.plan import load_plan
+from musasim.sweep.reader import load_plan
 from tests.sweep.support import (
     is_running,
     squares,
