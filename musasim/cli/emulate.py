@@ -5,11 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import signal
-import subprocess
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,6 +15,7 @@ from musasim.bridge.run import NODE_VARIABLE, Run
 from musasim.bridge.server import Server
 from musasim.bridge.torch import advice
 from musasim.checks import require_range
+from musasim.cli.child import run_child
 from musasim.cli.options import add_sim_options, parse_overrides
 from musasim.cli.parser import Output, Parser, refuse_idle
 from musasim.cli.printing import BACKEND_LABELS
@@ -34,8 +31,6 @@ from musasim.trace import Trace
 MAX_DEVICES = 64
 MAX_NODES = 16384
 EMULATED_PROFILES = ("s5000", "s4000")
-# As a shell gives them.
-CANNOT_EXECUTE, NOT_FOUND, KILLED_BY_SIGNAL = 126, 127, 128
 
 
 def emulated_cards() -> list[Card]:
@@ -133,7 +128,10 @@ def main(argv: list[str]) -> int:
         if run:
             status, parts = _simulate(command, variables, run, arguments)
         else:
-            status, parts = _run(command, variables, arguments.json, lambda child: child.wait()), {}
+            status, parts = (
+                run_child(command, variables, arguments.json, lambda child: child.wait()),
+                {},
+            )
         text = json.dumps(report(machine, log, status) | parts, indent=1)
         file.write(f"{text}\n".encode())
     if status and (hint := advice(command, is_simulated=run is not None)):
@@ -198,7 +196,7 @@ def _simulate(
     ending: dict[str, object] = {}
     with Server(run, trace if run.tracing else None) as server:
         try:
-            status = _run(command, variables | run.publish(), arguments.json, server.serve)
+            status = run_child(command, variables | run.publish(), arguments.json, server.serve)
         except MusasimError as error:
             status, ending = 1, {"error": str(error)}
     if arguments.trace:
@@ -211,51 +209,3 @@ def _simulate(
         print(f"musasim: {ending['error']}", file=sys.stderr)
     settings = {"profile": run.profile.name, "nodes": run.nodes, "seed": run.seed}
     return status, {"simulated": True, **settings, **keys, **ending}
-
-
-def _run(
-    command: list[str],
-    variables: Mapping[str, str],
-    keep_stdout_clear: bool,
-    wait: Callable[[subprocess.Popen[bytes]], int],
-) -> int:
-    output = sys.stderr if keep_stdout_clear else None
-    with _signals_passed_on() as pass_on_to:
-        try:
-            # Descriptors stay open, for make's job server and for launchers such as mpirun.
-            child = subprocess.Popen(command, env=variables, stdout=output, close_fds=False)
-        except OSError as error:
-            print(f"musasim: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
-            return NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_EXECUTE
-        pass_on_to(child)
-        status = wait(child)
-    return status if status >= 0 else KILLED_BY_SIGNAL - status
-
-
-@contextmanager
-def _signals_passed_on() -> Iterator[Callable[[subprocess.Popen[bytes]], None]]:
-    """The command decides what a signal means. One that comes while it starts is kept for it."""
-    child: subprocess.Popen[bytes] | None = None
-    early: list[int] = []
-
-    def on_signal(number: int, _frame: object) -> None:
-        if child is None:
-            early.append(number)
-        elif number != signal.SIGINT or not os.isatty(0):  # a terminal sends it Ctrl-C itself
-            child.send_signal(number)
-
-    def pass_on_to(started: subprocess.Popen[bytes]) -> None:
-        nonlocal child
-        child = started
-        for number in early:
-            started.send_signal(number)
-
-    # A signal that we were told to ignore, as by nohup, stays ignored for the command too.
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    heeded = (number for number in numbers if signal.getsignal(number) != signal.SIG_IGN)
-    earlier = {number: signal.signal(number, on_signal) for number in heeded}
-    try:
-        yield pass_on_to
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
