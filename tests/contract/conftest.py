@@ -42,13 +42,17 @@ def pytest_generate_tests(metafunc):
             metafunc.parametrize(fixture, backends)
 
 
-@pytest.fixture
-def gpu_rank(gpu):
+def _open_rank(options):
     """Closing the rank frees what a test leaves open."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", musasim.LeakWarning)
-        with musasim.open(**gpu) as rank:
+        with musasim.open(**options) as rank:
             yield rank
+
+
+@pytest.fixture
+def gpu_rank(gpu):
+    yield from _open_rank(gpu)
 
 
 @pytest.fixture
@@ -65,7 +69,4 @@ def other_device(gpu_rank):
 
 @pytest.fixture
 def nic_rank(nic):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", musasim.LeakWarning)
-        with musasim.open(**nic) as rank:
-            yield rank
+    yield from _open_rank(nic)

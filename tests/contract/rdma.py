@@ -61,11 +61,11 @@ def connected(rank, path=None, *, theirs=None, **options):
 
 
 def facing(rank, seed=0, path=None, **options):
-    """This rank's end of a connection between two, with the peer's `out` and `inbox`."""
+    """This rank's end of a connection between two, with the peer's `inbox`."""
     end = End(rank, 100 * rank.index + seed, **options)
     peer = 1 - rank.index
     rank.connect(end.qp, peer, path)
-    end.their_out, end.their_inbox = rank.exchange(peer, (end.out.remote, end.inbox.remote))
+    end.their_inbox = rank.exchange(peer, end.inbox.remote)
     end.their_content = noise(SIZE, 100 * peer + seed)
     return end
 

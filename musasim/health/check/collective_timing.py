@@ -19,7 +19,6 @@ from musasim.measurements.rows import CollectiveRow
 from musasim.model.collectives.library import library_for
 
 _RACK = re.compile(r"GB[23]00", re.IGNORECASE)
-RACK_GPUS, TRAY_GPUS = 72, 4
 # For a GPU with no built-in profile, the one whose library and NICs are nearest. a100's switch
 # does not reduce, so it suits the rest.
 _NEAREST_PROFILE = {"b200": r"B[23]00", "h100": r"H[128]00|H20\b", "a100": ""}

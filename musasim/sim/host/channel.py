@@ -10,6 +10,7 @@ from musasim.checks import require_range
 from musasim.interface.channel import Listener
 from musasim.interface.errors import ChannelError
 from musasim.sim.core.vector_clock import START, Clock, join
+from musasim.sim.host.directory import Listening
 
 if TYPE_CHECKING:
     from musasim.sim.host.all_gather import Gathered
@@ -88,25 +89,11 @@ def channel_pair(first: SimRank, second: SimRank) -> tuple[SimChannel, SimChanne
     return ends
 
 
-class SimListener(Listener):
-    def __init__(self, rank: SimRank, port: int) -> None:
-        super().__init__(rank)
-        self.rank = rank
-        self.port = port
-        self._backlog: deque[SimChannel] = deque()
-
+class SimListener(Listening[SimChannel], Listener):
     def connect_from(self, caller: SimRank) -> SimChannel:
         theirs, ours = channel_pair(caller, self.rank)
-        self._backlog.append(ours)
-        self.rank.task.wake()
+        self._offer(ours)
         return theirs
 
     def accept(self, *, timeout: float | None = None) -> SimChannel:
-        self._require_open()
-        self.rank.task.wait(lambda: self._backlog, f"a connection to port {self.port}", timeout)
-        return self._backlog.popleft()
-
-    def _release(self) -> None:
-        self.rank.world.directory.withdraw(self)
-        for channel in self._backlog:
-            channel.close()
+        return self._take("a connection", timeout)

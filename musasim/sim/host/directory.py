@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+from collections import deque
 from ipaddress import IPv4Address
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from musasim.checks import require_range
 from musasim.interface.errors import ChannelError
+from musasim.interface.resource import Resource
 from musasim.model.topology import Topology, host_name
 
 if TYPE_CHECKING:
@@ -17,10 +19,30 @@ if TYPE_CHECKING:
 _FIRST_ADDRESS = IPv4Address("198.18.0.1")
 _FIRST_FREE_PORT = 32768
 
+Pending = TypeVar("Pending", bound=Resource)
 
-class Listening(Protocol):
-    rank: SimRank
-    port: int
+
+class Listening(Resource, Generic[Pending]):
+    """A port, with the connections that wait there to be taken."""
+
+    def __init__(self, rank: SimRank, port: int) -> None:
+        super().__init__(rank)
+        self.rank, self.port = rank, port
+        self._backlog: deque[Pending] = deque()
+
+    def _offer(self, connection: Pending) -> None:
+        self._backlog.append(connection)
+        self.rank.task.wake()
+
+    def _take(self, what: str, timeout: float | None) -> Pending:
+        self._require_open()
+        self.rank.task.wait(lambda: self._backlog, f"{what} to port {self.port}", timeout)
+        return self._backlog.popleft()
+
+    def _release(self) -> None:
+        self.rank.world.directory.withdraw(self)
+        for connection in self._backlog:
+            connection.close()
 
 
 def nic_address(nic: int) -> IPv4Address:
@@ -30,7 +52,7 @@ def nic_address(nic: int) -> IPv4Address:
 class Directory:
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
-        self._listeners: dict[tuple[type, str, int], Listening] = {}
+        self._listeners: dict[tuple[type, str, int], Listening[Any]] = {}
         self._dialling: list[SimRank] = []
 
     def resolve(self, caller: SimRank, name: str) -> int:
@@ -54,20 +76,20 @@ class Directory:
         ports = itertools.count(port or _FIRST_FREE_PORT)
         return next(port for port in ports if (kind, host, port) not in self._listeners)
 
-    def publish(self, listener: Listening) -> None:
+    def publish(self, listener: Listening[Any]) -> None:
         self._listeners[type(listener), listener.rank.host, listener.port] = listener
         for rank in self._dialling:
             rank.task.wake()
 
-    def withdraw(self, listener: Listening) -> None:
+    def withdraw(self, listener: Listening[Any]) -> None:
         del self._listeners[type(listener), listener.rank.host, listener.port]
 
-    def find(self, kind: type, host: str, port: int) -> Listening | None:
+    def find(self, kind: type, host: str, port: int) -> Listening[Any] | None:
         return self._listeners.get((kind, host, port))
 
     def await_listener(
         self, caller: SimRank, kind: type, host: str, port: int, timeout: float | None
-    ) -> Listening:
+    ) -> Listening[Any]:
         self._dialling.append(caller)
         try:
             caller.task.sync()

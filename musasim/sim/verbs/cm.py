@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections import deque
 from typing import TYPE_CHECKING, cast
 
 from musasim.interface.errors import ChannelError, UsageError
 from musasim.interface.nic import CmConnection, CmListener
 from musasim.interface.queues import QueuePair
 from musasim.interface.verbs import PathConfig
+from musasim.sim.host.directory import Listening
 
 if TYPE_CHECKING:
-    from musasim.sim.host.rank import SimRank
     from musasim.sim.verbs.nic import SimNic
     from musasim.sim.verbs.queue_pair import SimQueuePair
 
@@ -69,26 +68,11 @@ class SimCmConnection(CmConnection):
             self.qp.stop()
 
 
-class SimCmListener(CmListener):
-    def __init__(self, rank: SimRank, port: int) -> None:
-        super().__init__(rank)
-        self.rank = rank
-        self.port = port
-        self._backlog: deque[SimCmConnection] = deque()
-
+class SimCmListener(Listening[SimCmConnection], CmListener):
     def ask(self, caller: SimCmConnection, nic: int) -> None:
         connection = SimCmConnection(self.rank.nics[nic - self.rank.first_nic])
         connection.caller = caller
-        self._backlog.append(connection)
-        self.rank.task.wake()
+        self._offer(connection)
 
     def request(self, *, timeout: float | None = None) -> SimCmConnection:
-        self._require_open()
-        what = f"an rdma_cm connection to port {self.port}"
-        self.rank.task.wait(lambda: self._backlog, what, timeout)
-        return self._backlog.popleft()
-
-    def _release(self) -> None:
-        self.rank.world.directory.withdraw(self)
-        for connection in self._backlog:
-            connection.close()
+        return self._take("an rdma_cm connection", timeout)
