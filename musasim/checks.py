@@ -92,10 +92,10 @@ def require_range(what: str, value: int, low: int, high: int) -> None:
         raise UsageError(f"{what} must be a whole number from {low} to {high}, not {shown(value)}")
 
 
-def require_type(what: str, value: object, kind: type, mend: str = "") -> None:
+def require_type(what: str, value: object, kind: type, fix: str = "") -> None:
     if not isinstance(value, kind):
         got = "None" if value is None else type(value).__name__
-        raise UsageError(f"{what} must be of type {kind.__name__}, not {got}{mend and '; '}{mend}")
+        raise UsageError(f"{what} must be of type {kind.__name__}, not {got}{fix and '; '}{fix}")
 
 
 def require_callable(what: str, value: object) -> None:

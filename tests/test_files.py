@@ -99,7 +99,7 @@ def zipped(data):
 
 @pytest.mark.parametrize("content", [b"log", bytes(range(256)) * 9], ids=["short", "long"])
 @pytest.mark.parametrize(
-    ("pack", "mend"),
+    ("pack", "fix"),
     [
         (lambda data: gzip.compress(data, mtime=0), "gunzip"),
         (lambda data: gzip.compress(data, mtime=1_700_000_001), "gunzip"),
@@ -108,9 +108,9 @@ def zipped(data):
         (zipped, "zip archive"),
     ],
 )
-def test_a_packed_file_is_named_whatever_its_header_holds(tmp_path, pack, mend, content):
+def test_a_packed_file_is_named_whatever_its_header_holds(tmp_path, pack, fix, content):
     (tmp_path / "log").write_bytes(pack(content))
-    with pytest.raises(UsageError, match=mend):
+    with pytest.raises(UsageError, match=fix):
         read_text(tmp_path / "log", 1 << 20)
 
 

@@ -128,10 +128,8 @@ def main(argv: list[str]) -> int:
         if run:
             status, parts = _simulate(command, variables, run, arguments)
         else:
-            status, parts = (
-                run_child(command, variables, arguments.json, lambda child: child.wait()),
-                {},
-            )
+            status = run_child(command, variables, arguments.json, lambda child: child.wait())
+            parts = {}
         text = json.dumps(report(machine, log, status) | parts, indent=1)
         file.write(f"{text}\n".encode())
     if status and (hint := advice(command, is_simulated=run is not None)):

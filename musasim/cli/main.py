@@ -48,9 +48,6 @@ COMMANDS = {
         "perf.collective",
         "time all_reduce and other collectives, on hardware or 10,000 simulated GPUs",
     ),
-    "plan serve": Command(
-        "plan.serve", "predict an LLM's serving latency and throughput, and find its best layout"
-    ),
     "parse": Command("parse", "read benchmark logs into measurement rows"),
     "check": Command(
         "health.check", "say whether your measurements are healthy, and if not, the likely cause"
@@ -64,6 +61,9 @@ COMMANDS = {
     "sweep": Command("sweep", "run a command over a grid of what-ifs, and report on it"),
     "plan train": Command(
         "plan.train", "find the step time, memory and best layout of an LLM's training"
+    ),
+    "plan serve": Command(
+        "plan.serve", "predict an LLM's serving latency and throughput, and find its best layout"
     ),
     "infer": Command("infer", "run an ONNX or .mnn model, and time its operators"),
     "generate": Command("generate", "generate text with a language model, and time its tokens"),

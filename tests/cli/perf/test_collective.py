@@ -117,7 +117,7 @@ def test_faults_in_a_profile(capsys, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "mend"),
+    ("options", "fix"),
     [
         ("--nodes 4 --set fabric.oversubscription=4", "lower fabric.nodes_per_leaf"),
         ("--set fabric.slow_links=1", "raise --nodes"),
@@ -125,10 +125,10 @@ def test_faults_in_a_profile(capsys, tmp_path):
         ("--nodes 4 --set fabric.oversubscription=4 --set fabric.nodes_per_leaf=2", ""),
     ],
 )
-def test_a_setting_that_the_job_does_not_meet_gets_a_note(options, mend, capsys):
+def test_a_setting_that_the_job_does_not_meet_gets_a_note(options, fix, capsys):
     assert run(f"all_reduce --sim s5000 {options}") == 0
     note = capsys.readouterr().err
-    assert mend in note if mend else not note
+    assert fix in note if fix else not note
 
 
 @pytest.mark.parametrize(

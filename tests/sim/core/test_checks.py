@@ -1,4 +1,4 @@
-"""Each check trips on its mistake, at the guilty line, and leaves the mended twin alone."""
+"""Each check trips on its mistake, at the guilty line, and leaves its corrected twin alone."""
 
 import linecache
 import re
