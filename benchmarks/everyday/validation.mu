@@ -1,4 +1,4 @@
-// Everyday kernels that were set aside for a first version of the model, and then used to mend it.
+// Everyday kernels whose errors guided corrections to the model, so they are not held out.
 #include <mma.h>
 
 #include "harness.h"
