@@ -3,6 +3,7 @@
 Each function takes a context and outputs that its caller has shaped. All take empty tensors.
 """
 
+from musasim.ops.kernels.group_norm import group_statistics
 from musasim.ops.kernels.indexing import gather, gather_elements, gather_nd, tensor_scatter
 from musasim.ops.kernels.interpolation import resize
 from musasim.ops.kernels.layout import View
@@ -26,6 +27,7 @@ __all__ = [
     "gather_elements",
     "gather_nd",
     "grid_sample",
+    "group_statistics",
     "layer_norm",
     "pad",
     "pool",

@@ -111,6 +111,16 @@ DEVICE f32 quick_exp2(f32 x) {
 // Unlike fmax and fmin, these keep a NaN from either side.
 template <class Of> DEVICE Of maximum(Of a, Of b) { return a > b || a != a ? a : b; }
 template <class Of> DEVICE Of minimum(Of a, Of b) { return a < b || a != a ? a : b; }
+#if !defined(__MUSACC__) && !defined(__MUSA__) && __CUDA_ARCH__ >= 800
+template <> DEVICE f32 maximum(f32 a, f32 b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+template <> DEVICE f32 minimum(f32 a, f32 b) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+#endif
 
 // Elements that move in accesses of up to 16 bytes. The address must be aligned to match.
 template <class Of, int Count>

@@ -100,7 +100,7 @@ FUNCTIONS: dict[str, Function] = {
     "neg": Function(NUMBERS, "-wrapping({a})", np.negative),
     "sign": Function(NUMBERS, "sign_of({a})", np.sign, 2),
     "square": Function(NUMBERS, "wrapping({a}) * wrapping({a})", np.square),
-    "relu": Function(NUMBERS, "{a} < {T}(0) ? {T}(0) : {a}", lambda x: np.maximum(x, 0)),
+    "relu": Function(NUMBERS, "maximum({a}, {T}(0))", lambda x: np.maximum(x, 0)),
     "floor": _rounding("floor", np.floor),
     "ceil": _rounding("ceil", np.ceil),
     "round": _rounding("rint", np.rint),

@@ -16,12 +16,16 @@ from musasim.ops.dtypes import BOOL, INT64, Array, DType, convert, is_float, sam
 from musasim.ops.kernels.expr import apply, cast, operand, select
 from musasim.ops.kernels.indexing import remap
 from musasim.ops.kernels.layout import (
+    SMALL,
     THREADS,
     around,
+    ceil_div,
     divisor,
     grid_for,
     index_type,
+    pack_size,
     precision_of,
+    unroll_for,
 )
 from musasim.ops.kernels.pointwise import elementwise
 from musasim.ops.kernels.source import DIVISOR, record, source, struct
@@ -44,7 +48,16 @@ ROUNDINGS: dict[str, Callable[[Array], Any]] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
-AXIS = struct(count=INT64, length=INT64, taps=INT64, inner=DIVISOR, outputs=DIVISOR)
+# With more taps than this along an axis, a pass along each of two beats one pass over both.
+MAX_JOINT_TAPS = 4
+PLANES = struct(
+    threads=INT64,
+    outer=INT64,
+    lengths=(INT64, 2),
+    taps=(INT64, 2),
+    inner=DIVISOR,
+    outputs=(DIVISOR, 2),
+)
 
 
 def resize(
@@ -166,33 +179,55 @@ def _interpolate(
     wide = sampling_type(x.dtype)
     # Shrinking first keeps the intermediate tensors small.
     order = sorted(taps, key=lambda axis: (out.shape[axis] / x.shape[axis], -axis))
-    for axis in order:
-        places, weights = taps[axis]
-        shape = (*x.shape[:axis], out.shape[axis], *x.shape[axis + 1 :])
-        result = out if axis == order[-1] and is_float(out.dtype) else ctx.empty(shape, wide)
-        _, length, inner = around(x.shape, axis)
-        layout = record(
-            AXIS,
-            count=result.size,
-            length=length,
-            taps=places.shape[1],
-            inner=divisor(inner),
-            outputs=divisor(len(places)),
-        )
-        index = index_type(result.size, x.size, places.size)
-        ctx.launch(
-            _kernel(x.dtype, result.dtype, wide, index),
-            result,
-            x,
-            ctx.constant(places.astype(index)),
-            ctx.constant(weights.astype(wide)),
-            layout,
-            grid=grid_for(ctx.properties, result.size),
-            block=THREADS,
-        )
+    while order:
+        axes = [order.pop(0)]
+        is_next = order and abs(order[0] - axes[0]) == 1
+        if is_next and max(taps[axis][0].shape[1] for axis in (*axes, order[0])) <= MAX_JOINT_TAPS:
+            axes = sorted([*axes, order.pop(0)])
+        shape = [(out if axis in axes else x).shape[axis] for axis in range(x.ndim)]
+        result = out if not order and is_float(out.dtype) else ctx.empty(shape, wide)
+        _resample(ctx, result, x, axes, [taps[axis] for axis in axes], wide)
         x = result
     if x is not out:
         elementwise(ctx, out, cast(apply("round", operand(0, wide)), out.dtype), [x])
+
+
+def _resample(
+    ctx: Context,
+    out: Tensor,
+    x: Tensor,
+    axes: list[int],
+    taps: list[tuple[Array, Array]],
+    wide: DType,
+) -> None:
+    """One launch, along one axis or two neighbours."""
+    outer, inner = around(x.shape, axes[0])[0], around(x.shape, axes[-1])[2]
+    places, weights = zip(*[(np.zeros((1, 1)), np.ones((1, 1))), *taps][-2:], strict=True)
+    counts = tuple(each.shape[1] for each in places)
+    pack = pack_size([out, x], inner) if out.size >= SMALL else 1
+    together = min(unroll_for(ctx.properties, out.size // pack, pack * wide.itemsize), outer)
+    threads = ceil_div(outer, together) * (out.size // outer // pack)
+    planes = record(
+        PLANES,
+        threads=threads,
+        outer=outer,
+        lengths=[1, *(x.shape[axis] for axis in axes)][-2:],
+        taps=counts,
+        inner=divisor(inner),
+        outputs=[divisor(len(each)) for each in places],
+    )
+    index = index_type(out.size, x.size, sum(each.size for each in places))
+    known = counts if out.size >= SMALL and max(counts) <= MAX_JOINT_TAPS else None
+    ctx.launch(
+        _kernel(x.dtype, out.dtype, wide, known, pack, together, index),
+        out,
+        x,
+        ctx.constant(np.concatenate(places, None).astype(index)),
+        ctx.constant(np.concatenate(weights, None).astype(wide)),
+        planes,
+        grid=grid_for(ctx.properties, threads),
+        block=THREADS,
+    )
 
 
 def _overwrite(ctx: Context, out: Tensor, axis: int, outside: Array, value: float) -> None:
@@ -204,24 +239,48 @@ def _overwrite(ctx: Context, out: Tensor, axis: int, outside: Array, value: floa
 
 
 @functools.cache
-def _kernel(dtype: DType, result: DType, wide: DType, index: DType) -> Kernel:
+def _kernel(
+    dtype: DType,
+    result: DType,
+    wide: DType,
+    taps: tuple[int, ...] | None,
+    pack: int,
+    together: int,
+    index: DType,
+) -> Kernel:
     @np.errstate(all="ignore")
-    def twin(out: Array, x: Array, places: Array, weights: Array, axis: Any) -> None:
-        values = convert(x, wide).reshape(-1, axis["length"], axis["inner"]["value"])
-        taps = int(axis["taps"])
-        total = np.zeros((len(values), places.size // taps, values.shape[2]), wide)
-        for tap in range(taps):
-            weight = weights[tap::taps, None]
-            np.add(total, weight * values[:, places[tap::taps]], out=total, where=weight != 0)
-        out[:] = convert(total, result).ravel()
+    def twin(out: Array, x: Array, places: Array, weights: Array, planes: Any) -> None:
+        values = convert(x, wide).reshape(-1, *planes["lengths"], planes["inner"]["value"])
+        start = 0
+        for outputs, count in zip(planes["outputs"]["value"], planes["taps"], strict=True):
+            total = np.zeros((len(values), outputs, *values.shape[2:]), wide)
+            for tap in range(count):
+                column = slice(start + tap, start + outputs * count, count)
+                weight = weights[column, None, None]
+                np.add(total, weight * values[:, places[column]], out=total, where=weight != 0)
+            values, start = total.swapaxes(1, 2), outputs * count
+        out[:] = convert(values, result).ravel()
 
-    def cost(out: Any, x: Any, places: Any, weights: Any, axis: Any) -> Cost:
+    def cost(out: Any, x: Any, places: Any, weights: Any, planes: Any) -> Cost:
         return Cost(
             bytes=out.nbytes + x.nbytes + places.nbytes + weights.nbytes,
-            operations=2 * int(axis["count"]) * int(axis["taps"]),
+            operations=2 * (out.nbytes // result.itemsize) * int(planes["taps"].prod()),
             precision=precision_of(wide),
         )
 
-    text = source("interpolate.mu", T=dtype, Result=result, Wide=wide, Index=index, Axis=AXIS)
-    params = [Out(result), In(dtype), In(index), In(wide), Scalar(AXIS)]
+    row_taps, column_taps = taps or ("Index(planes.taps[0])", "Index(planes.taps[1])")
+    text = source(
+        "interpolate.mu",
+        T=dtype,
+        Result=result,
+        Wide=wide,
+        Index=index,
+        Planes=PLANES,
+        ROW_TAPS=row_taps,
+        COLUMN_TAPS=column_taps,
+        PACK=pack,
+        PLANES=together,
+        THREADS=THREADS,
+    )
+    params = [Out(result), In(dtype), In(index), In(wide), Scalar(PLANES)]
     return Kernel("interpolate", params, text, twin, cost)

@@ -14,6 +14,9 @@ struct Team {
     Index loose;  // with RAGGED: the one i outside that range that falls to this lane, or -1
 };
 
+DEVICE f32 inverse_root(f32 x) { return rsqrtf(x); }
+DEVICE f64 inverse_root(f64 x) { return 1 / sqrt(x); }
+
 DEVICE int thread_number() { return threadIdx.y * blockDim.x + threadIdx.x; }
 
 // Rows of odd length start anywhere, so their range is narrowed to whole, aligned packs of RAGGED
@@ -117,4 +120,33 @@ template <class Of, class Join> DEVICE Of join_lanes(const Team& team, Of value,
 
 template <class Of> DEVICE Of sum_lanes(const Team& team, Of value) {
     return join_lanes(team, value, [](Of a, Of b) { return a + b; });
+}
+
+// Calls use(the join of the team's values, e), in one lane, for each of the team's columns e.
+template <class Of, int Count, class Join, class Use>
+DEVICE void join_columns(const Team& team, Pack<Of, Count> values, Join join, Use use) {
+#if ROWS
+    const Of joined = join_lanes(team, values.at[0], join);
+    if (team.active && team.lane == 0) use(joined, 0);
+#else
+    // The padding puts a thread's columns in different banks.
+    __shared__ Of partials[Count][THREADS + 4];
+    const int threads = team.gap * team.lanes;
+    int reach = team.gap;
+    for (; WARP_SIZE == 32 && reach < minimum(WARP_SIZE, threads); reach *= 2)
+#pragma unroll
+        for (Of& value : values.at) value = join(value, shuffle_xor(value, reach));
+    __syncthreads();
+#pragma unroll
+    for (int e = 0; e < Count; e++) partials[e][thread_number()] = values.at[e];
+    __syncthreads();
+#pragma unroll 1
+    for (int e = team.lane; e < Count && team.active; e += team.lanes) {
+        Of joined = partials[e][threadIdx.x];
+#pragma unroll 4
+        for (int from = threadIdx.x + reach; from < threads; from += reach)
+            joined = join(joined, partials[e][from]);
+        use(joined, e);
+    }
+#endif
 }

@@ -95,6 +95,7 @@ def assign_teams(
     loads: int = 4,
     max_lanes: int = THREADS,
     split: bool = False,
+    min_loads: int = MIN_LOADS,
 ) -> Teams:
     """Teams whose lanes make about `loads` loads each, or fewer where the GPU has lanes to spare.
 
@@ -118,7 +119,7 @@ def assign_teams(
     parts = 1
     if split:
         room = device.processors * BLOCKS_PER_MULTIPROCESSOR // ceil_div(count * lanes, threads)
-        parts = max(1, min(room, steps // (lanes * MIN_LOADS)))
+        parts = max(1, min(room, steps // (lanes * min_loads)))
     span = ceil_div(steps, parts) * (pack if rows else 1)
     parts = ceil_div(length, span)
     # Shuffles need whole warps.

@@ -22,13 +22,8 @@ reduce(Result* out, const T* x, Total identity, Total terms, const Lines lines) 
                     totals.at[e % ACROSS] = join(totals.at[e % ACROSS], prepare(pack.at[e]));
             });
 
-        totals = join_lanes(team, totals, [](Totals a, const Totals& b) {
-#pragma unroll
-            for (int e = 0; e < ACROSS; e++) a.at[e] = join(a.at[e], b.at[e]);
-            return a;
-        });
-        if (team.active && team.lane == 0)
-#pragma unroll
-            for (int e = 0; e < ACROSS; e++) out[team.number + e] = finish(totals.at[e], terms);
+        join_columns(
+            team, totals, [](Total a, Total b) { return join(a, b); },
+            [&](Total total, int e) { out[team.number + e] = finish(total, terms); });
     });
 }

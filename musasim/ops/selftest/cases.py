@@ -265,6 +265,15 @@ def layer_norms(ctx: Context, rng: Generator) -> None:
 
 
 @case
+def group_norms(ctx: Context, rng: Generator) -> None:
+    for dtype, shape, groups in ((FLOAT16, (2, 1001, 40), 4), (FLOAT32, (3, 5, 7), 7)):
+        x = ctx.constant(convert(rng.standard_normal(shape) + 100, dtype))
+        for scale in (None, random(ctx, rng, shape[-1:])):
+            mean, factor = (ctx.empty((shape[0], shape[-1]), FLOAT32) for _ in range(2))
+            kernels.group_statistics(ctx, mean, factor, x, scale, groups, 1e-5)
+
+
+@case
 def top_elements(ctx: Context, rng: Generator) -> None:
     for dtype, shape, k, largest in (
         (FLOAT16, (9, 4096, 1), 8, True),
@@ -305,6 +314,10 @@ def resizes(ctx: Context, rng: Generator) -> None:
     resize(mode="cubic", antialias=True)
     region = (0, 1), (0, 1), (0.2, 1.3), (0.1, 0.8)
     resize(mode="linear", coordinates="tf_crop_and_resize", roi=region, extrapolation=9)
+    resident = ctx.properties.processors * ctx.properties.threads_per_processor
+    for shape, scales in (((2, 5, 7, 16), (1, 2, 3, 1)), ((resident // 50, 5, 7), (1, 4, 3))):
+        out = ctx.empty(np.multiply(shape, scales).tolist(), FLOAT16)
+        kernels.resize(ctx, out, random(ctx, rng, shape, FLOAT16), scales, mode="linear")
 
 
 @case
