@@ -124,6 +124,17 @@ def LAYER_NORM(
     kernels.layer_norm(context, out, axis=axis, epsilon=epsilon, rms=rms, **given)
 
 
+def _infer_group_statistics(x: Operand, **_: float) -> list[Spec]:
+    return [((x.shape[0], *[1] * (x.ndim - 2), x.shape[-1]), compute_type(x.dtype))] * 2
+
+
+@builtin(_infer_group_statistics)
+def GROUP_STATISTICS(context: Context, *tensors: Tensor, groups: int, epsilon: float) -> None:
+    """For each channel of channels-last images, its group's mean and inverse deviation."""
+    mean, factor, x = tensors
+    kernels.group_statistics(context, mean, factor, x, None, groups, epsilon)
+
+
 def normalize(
     x: OperandLike,
     scale: OperandLike | None,

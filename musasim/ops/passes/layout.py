@@ -25,7 +25,7 @@ from musasim.ops.operators.movement import (
     reshape,
     transpose,
 )
-from musasim.ops.operators.reductions import REDUCE
+from musasim.ops.operators.reductions import GROUP_STATISTICS, LAYER_NORM, REDUCE
 from musasim.ops.operators.sampling import RESIZE
 from musasim.ops.operators.windows import POOL
 from musasim.ops.passes import folding
@@ -94,6 +94,8 @@ def _sink_transpose(program: Program, step: Step) -> Operand | None:
     result = step.outputs[0]
     if step.operator is RESHAPE:
         return _shuffle_channels_last(result)
+    if step.operator is LAYER_NORM:
+        return _group_norm_channels_last(step)
     sources = [x for x in step.operands if x.ndim == result.ndim and _is_transposed_image(x)]
     if not sources or len(step.outputs) > 1:
         return None
@@ -124,6 +126,23 @@ def _shuffle_channels_last(result: Value) -> Operand | None:
         return None
     copy = transposed_copy(result, movement.channels_last_order(result.ndim))
     return copy and movement.to_channels_first(copy)
+
+
+def _group_norm_channels_last(norm: Step) -> Operand | None:
+    """A group norm is traced as a layer norm of rows that each hold some whole channels."""
+    rows, result, options = norm.operands[0], norm.outputs[0], norm.attributes
+    image = (producer(rows, RESHAPE) or norm).operands[0]
+    is_plain = len(norm.operands) == len(norm.outputs) == 1 and not options["rms"]
+    if not is_plain or options["axis"] != 2 or not _is_transposed_image(image) or not rows.size:
+        return None
+    if rows.shape[0] != image.shape[0] or image.shape[1] % rows.shape[1]:
+        return None
+    x = as_channels_last(image, image.ndim)
+    statistics = GROUP_STATISTICS.results(x, groups=rows.shape[1], epsilon=options["epsilon"])
+    mean, factor = (ex.operand(number, statistics[0].dtype) for number in (1, 2))
+    scaled = (ex.cast(ex.operand(0, x.dtype), mean.dtype) - mean) * factor
+    normalised = ELEMENTWISE.result(x, *statistics, expr=ex.cast(scaled, result.dtype))
+    return reshape(movement.to_channels_first(normalised), result.shape)
 
 
 def _pad_colours(program: Program, step: Step) -> Operand | None:

@@ -14,6 +14,7 @@ from musasim.ops.passes.program import (
     Program,
     arguments,
     cast_source,
+    content,
     either_order,
     producer,
     rebuilt,
@@ -119,6 +120,10 @@ def _scale_and_bias(program: Program, step: Step) -> Operand | None:
                 continue
             row = normalised.shape[norm.attributes["axis"] :]
             along_rows = other.shape[-len(row) :] == row and other.size == math.prod(row)
+            # PyTorch exports a group norm as an instance norm with a scale of 1 and a bias of 0.
+            given = content(other) if other.shape == (*normalised.shape[1:2], 1) else None
+            if given is not None and normalised.ndim == 3 and (given == (function == "mul")).all():
+                return normalised
             if along_rows and other.ndim <= normalised.ndim and program.has_one_user(normalised):
                 inputs = [*norm.inputs]
                 inputs[slot] = other

@@ -105,3 +105,15 @@ def test_a_half_precision_export_has_no_casts_round_its_norm(rank):
         plan = loaded.plan(g.feeds)
         assert largest_error(plan.run()[0], by_onnxruntime(model, g.feeds)[0]) < 2e-3
         assert [step.operator for step in plan.profile()] == ["layer_norm", "matmul"]
+
+
+@pytest.mark.parametrize("groups", [1, 4, 16])
+@pytest.mark.parametrize("gain", [1, 2])
+def test_a_group_norm_as_pytorch_exports_it_stays_channels_last(launches, groups, gain):
+    g = Builder()
+    rows = g.Reshape(conv(g, g.feed(normal(2, 3, 6, 6)), 3, 16), [0, groups, -1])
+    rows = g.InstanceNormalization(rows, np.full(groups, gain, "f"), np.zeros(groups, "f"))
+    x = g.Add(g.Mul(g.Reshape(rows, [2, 16, 6, 6]), normal(16, 1, 1)), normal(16, 1, 1, seed=1))
+    steps = launches(g, conv(g, g.Mul(x, g.Sigmoid(x)), 16, 8))
+    expected = ["conv", "group_statistics", "group_statistics", "elementwise", "conv", "transpose"]
+    assert gain != 1 or steps[1:] == expected
