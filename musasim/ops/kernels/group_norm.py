@@ -11,7 +11,7 @@ import numpy as np
 from musasim.interface.errors import UsageError
 from musasim.interface.kernel import Cost, In, Kernel, Out, Scalar
 from musasim.ops.context import Context
-from musasim.ops.dtypes import FLOAT64, Array, DType, compute_type, convert, is_float, widen
+from musasim.ops.dtypes import FLOAT64, Array, DType, compute_type, is_float, widen
 from musasim.ops.kernels.layout import divisor, pack_size, precision_of, require_like
 from musasim.ops.kernels.lines import IN_FLIGHT, LINES, Style, as_lines, assign_teams, parts_of
 from musasim.ops.kernels.movement import fill
@@ -20,25 +20,17 @@ from musasim.ops.tensor import Tensor
 
 
 def group_statistics(
-    ctx: Context,
-    mean: Tensor,
-    factor: Tensor,
-    x: Tensor,
-    scale: Tensor | None,
-    groups: int,
-    epsilon: float,
+    ctx: Context, mean: Tensor, inverse: Tensor, x: Tensor, groups: int, epsilon: float
 ) -> None:
-    """For each sample and channel of x [N, ..., C]: its group's mean, and scale / deviation."""
+    """For each sample and channel of x [N, ..., C]: its group's mean and inverse deviation."""
     if x.ndim < 2 or groups < 1 or x.shape[-1] % groups or not is_float(x.dtype):
         raise UsageError(f"the last axis of {x} does not form {groups} equal groups of floats")
     batch, channels, wide = x.shape[0], x.shape[-1], compute_type(x.dtype)
-    for out in (mean, factor):
+    for out in (mean, inverse):
         require_like(out.reshape((batch, channels)), (batch, channels), wide)
-    if scale is not None:
-        scale = scale.reshape([channels])
     if not x.size:
         fill(ctx, mean, math.nan)
-        fill(ctx, factor, math.nan)
+        fill(ctx, inverse, math.nan)
         return
 
     pack, sizes = pack_size([x], channels), (batch, math.prod(x.shape[1:-1]), channels)
@@ -49,9 +41,9 @@ def group_statistics(
 
     width = channels // groups
     teams = assign_teams(ctx.properties, (batch * groups, pieces.parts * width, 1))
-    kernel = _joining_kernel(wide, wide if scale is None else scale.dtype, teams.style)
+    kernel = _joining_kernel(wide, teams.style)
     divisors = np.array([divisor(groups), divisor(width)], DIVISOR)
-    teams.launch(ctx, kernel, mean, factor, *moments, scale, epsilon, *divisors, pieces.lines)
+    teams.launch(ctx, kernel, mean, inverse, *moments, epsilon, *divisors, pieces.lines)
 
 
 @functools.cache
@@ -78,10 +70,10 @@ def _moments_kernel(dtype: DType, pack: int, style: Style) -> Kernel:
 
 
 @functools.cache
-def _joining_kernel(wide: DType, weight: DType, style: Style) -> Kernel:
+def _joining_kernel(wide: DType, style: Style) -> Kernel:
     @np.errstate(all="ignore")
-    def twin(means: Array, factors: Array, part_means: Array, squares: Array, *rest: Any) -> None:
-        scale, epsilon, groups, width, pieces, _ = rest
+    def twin(means: Array, inverses: Array, part_means: Array, squares: Array, *rest: Any) -> None:
+        epsilon, groups, width, pieces, _ = rest
         counts = [[[len(range(pieces["length"])[span])]] for _, span in parts_of(pieces)]
         shares = np.array(counts) / (pieces["length"] * width["value"])
         shape = -1, len(counts), groups["value"], width["value"]
@@ -89,15 +81,14 @@ def _joining_kernel(wide: DType, weight: DType, style: Style) -> Kernel:
         spread = shares * np.square(part_means.reshape(shape) - mean)
         spread += squares.reshape(shape) / (pieces["length"] * width["value"])
         inverse = 1 / np.sqrt(spread.sum((1, 3), keepdims=True) + epsilon)
-        means[:], factors[:] = (np.repeat(each, width["value"]) for each in (mean, inverse))
-        if scale is not None:
-            factors.reshape(-1, scale.size)[:] *= convert(scale, wide)
+        means[:], inverses[:] = (np.repeat(each, width["value"]) for each in (mean, inverse))
 
     def cost(*args: Any) -> Cost:
-        moved = sum(each.nbytes for each in args[:5] if each is not None)
-        return Cost(bytes=moved, implementation=style.implementation)
+        return Cost(
+            bytes=sum(each.nbytes for each in args[:4]), implementation=style.implementation
+        )
 
     scalars = map(Scalar, (wide, DIVISOR, DIVISOR, LINES, LINES))
-    params = [Out(wide), Out(wide), In(wide), In(wide), In(weight), *scalars]
-    text = source("group_statistics.mu", Wide=wide, Weight=weight, **style.definitions())
+    params = [Out(wide), Out(wide), In(wide), In(wide), *scalars]
+    text = source("group_statistics.mu", Wide=wide, **style.definitions())
     return Kernel("group_statistics", params, text, twin, cost)

@@ -1,21 +1,17 @@
 // Joins the moments [batch, parts, channels] that `moments` found over `pieces` into each group's
-// mean and factor, which are stored for each of its channels. A line here is one group's moments.
+// mean and inverse deviation, stored for each of its channels. A line here is one group's moments.
 
 #include "sums.h"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-group_statistics(Wide* means, Wide* factors, const Wide* part_means, const Wide* part_squares,
-                 const Weight* scale, Wide epsilon, const Divisor groups, const Divisor width,
-                 const Lines pieces, const Lines lines) {
+group_statistics(Wide* means, Wide* inverses, const Wide* part_means, const Wide* part_squares,
+                 Wide epsilon, const Divisor groups, const Divisor width, const Lines pieces,
+                 const Lines lines) {
     for_each_line<1>(lines, [&](const Team& team) {
         const Index channels = Index(pieces.inner.value), span = Index(pieces.span);
         Index sample = team.number;
         const Index channel = split_off(sample, groups) * Index(width.value);
         const Index first = sample * Index(pieces.parts.value) * channels + channel;
-        const auto scale_of = [&](Index i) { return scale ? Wide(widen(scale[channel + i])) : 1; };
-        // Loaded with the moments, so that it does not wait for them.
-        const Wide own_scale = scale_of(minimum<Index>(team.lane, Index(width.value) - 1));
-
         const Wide origin = part_means[first];
         Sums sums = {};
 #pragma unroll 4
@@ -32,7 +28,7 @@ group_statistics(Wide* means, Wide* factors, const Wide* part_means, const Wide*
         for (Index i = team.lane; i < Index(width.value) && team.active; i += team.lanes) {
             const Index at = sample * channels + channel + i;
             means[at] = origin + offset;
-            factors[at] = inverse * (i == team.lane ? own_scale : scale_of(i));
+            inverses[at] = inverse;
         }
     });
 }

@@ -268,9 +268,8 @@ def layer_norms(ctx: Context, rng: Generator) -> None:
 def group_norms(ctx: Context, rng: Generator) -> None:
     for dtype, shape, groups in ((FLOAT16, (2, 1001, 40), 4), (FLOAT32, (3, 5, 7), 7)):
         x = ctx.constant(convert(rng.standard_normal(shape) + 100, dtype))
-        for scale in (None, random(ctx, rng, shape[-1:])):
-            mean, factor = (ctx.empty((shape[0], shape[-1]), FLOAT32) for _ in range(2))
-            kernels.group_statistics(ctx, mean, factor, x, scale, groups, 1e-5)
+        mean, inverse = (ctx.empty((shape[0], shape[-1]), FLOAT32) for _ in range(2))
+        kernels.group_statistics(ctx, mean, inverse, x, groups, 1e-5)
 
 
 @case

@@ -117,12 +117,12 @@ def test_layer_norm(gpu_context, check, shape, rms, weights, data):
 @given(EXTENTS, st.sampled_from([(1, 1), (3, 1), (4, 10), (1, 24)]), st.sampled_from([0, 1000]))
 def test_group_statistics(gpu_context, check, pixels, channels, offset):
     groups, width = channels
-    x, scale = normal((2, pixels, groups * width)) + offset, normal(groups * width)
+    x = normal((2, pixels, groups * width)) + offset
     grouped = x.reshape(2, pixels, groups, width).astype(float)
     mean, variance = (np.repeat(f(grouped, (1, 3)), width, 1) for f in (np.mean, np.var))
-    factor = gpu_context.empty(mean.shape, "f4")
-    check(kernels.group_statistics, mean.astype("f4"), factor, x, scale, groups, 0.01)
-    np.testing.assert_allclose(factor.numpy(), scale / np.sqrt(variance + 0.01), rtol=1e-3)
+    inverse = gpu_context.empty(mean.shape, "f4")
+    check(kernels.group_statistics, mean.astype("f4"), inverse, x, groups, 0.01)
+    np.testing.assert_allclose(inverse.numpy(), 1 / np.sqrt(variance + 0.01), rtol=1e-3)
 
 
 def test_norms_neither_overflow_nor_cancel(check):
