@@ -146,14 +146,14 @@ def _group_norm_channels_last(norm: Step) -> Operand | None:
 
 
 def _pad_colours(program: Program, step: Step) -> Operand | None:
-    """Tensor cores read whole words. One launch casts an image's planes and lays them out so."""
+    """Tensor cores read whole words, so the launch that narrows an image also pads its pixels."""
     if step.operator is not CONV or step.attributes["group"] != 1 or "channels" in step.attributes:
         return None
     x, filters = step.operands[:2]
     planes, channels = producer(x, TRANSPOSE), x.shape[-1]
-    if not planes or x.dtype.itemsize != 2 or not 0 < channels < 8 or not filters.constant:
+    source = cast_source(planes.operands[0]) if planes else None
+    if not planes or not source or x.dtype.itemsize != 2 or not 0 < channels < 8:
         return None
-    source = cast_source(planes.operands[0]) or planes.operands[0]
     colours = movement.split(rebuilt(planes, [source]), channels, -1)
     padded = max(next_power_of_two(channels), 2)
     place, chosen = ex.operand(channels, UINT8), ex.constant(0, source.dtype)
