@@ -132,7 +132,7 @@ def _infer_group_statistics(x: Operand, **_: float) -> list[Spec]:
 def GROUP_STATISTICS(context: Context, *tensors: Tensor, groups: int, epsilon: float) -> None:
     """For each channel of channels-last images, its group's mean and inverse deviation."""
     mean, factor, x = tensors
-    kernels.group_statistics(context, mean, factor, x, None, groups, epsilon)
+    kernels.group_statistics(context, mean, factor, x, groups, epsilon)
 
 
 def normalize(

@@ -5,6 +5,7 @@ import pytest
 
 import musasim
 from musasim import ops
+from musasim.ops.kernels.matrix import flash_attention
 from tests.ops.onnx_builder import Builder, by_onnxruntime, largest_error
 from tests.ops.passes.exported import (
     BATCH,
@@ -216,3 +217,18 @@ def test_repeats_that_do_not_line_up(launches, shapes):
         g.Tile(g.feed(normal(*shape)), [6 // shape[0], *[1] * len(shape[1:])]) for shape in shapes
     ]
     assert launches(g, g.Add(*terms))
+
+
+def test_causal_attention_is_tuned_on_all_its_keys(simulated, monkeypatch):
+    """Trials fill masks at random, so tilings that skipped keys would be rejected as wrong."""
+    leads, choose = [], flash_attention.choose
+    monkeypatch.setattr(
+        flash_attention, "choose", lambda *args: leads.append(args[1].lead) or choose(*args)
+    )
+    g = Builder()
+    q, k, v = (g.feed(normal(*shape)) for shape in ((64, 8), (8, 64), (64, 8)))
+    mask = np.triu(np.full((64, 64), -np.inf, "f"), 1)
+    y = g.MatMul(g.Softmax(g.Add(g.MatMul(q, k), mask)), v)
+    with ops.Model(simulated, g.model(y)) as model:
+        model.plan(g.feeds)
+    assert leads == [None]

@@ -127,11 +127,11 @@ def attention(
     must mask all keys that lie more than so many places after their query.
     """
     views = View.of(out), View.of(q), View.of(k), View.of(v)
-    problem = replace(as_attention(*views, scores, nan_as_zero, biases), lead=lead)
+    problem = as_attention(*views, scores, nan_as_zero, biases)
     if out.size:
-        choose(ctx, problem, candidates(ctx.properties, problem), problem.outline).queue(
-            ctx, problem
-        )
+        # The tuner's masks are random, so with a lead each tiling would give another answer.
+        best = choose(ctx, problem, candidates(ctx.properties, problem), problem.outline)
+        best.queue(ctx, replace(problem, lead=lead))
 
 
 def as_attention(
