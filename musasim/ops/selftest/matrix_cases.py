@@ -35,6 +35,7 @@ from musasim.ops.kernels.matrix.epilogue import Epilogue
 from musasim.ops.kernels.matrix.functions import convolution_as_gemm, matmul_as_gemm
 from musasim.ops.kernels.matrix.gemm import ConvGeometry, GemmProblem, sum_type
 from musasim.ops.kernels.matrix.halo import halo_convolution, halo_tilings
+from musasim.ops.kernels.matrix.phases import phased_convolution
 from musasim.ops.kernels.matrix.tiled import tiled_gemm
 from musasim.ops.kernels.matrix.tilings import Tiling, simt_tilings, tensor_core_tilings
 from musasim.ops.kernels.matrix.unfold import unfolded_convolution
@@ -337,7 +338,16 @@ _add(
 _add("depthwise of bytes", _depthwise, images(UINT8, _LINE, 6, (3,), dilation=2, groups=6))
 _add("winograd float16", _winograd, _WINOGRAD_FLOAT16)
 _add("winograd float32", _winograd, _WINOGRAD_FLOAT32)
-_add("winograd in small tiles", partial(_winograd, tile=2), _WINOGRAD_FLOAT16)
+_add(
+    "winograd in small tiles, dilated",
+    partial(_winograd, tile=2),
+    images(FLOAT16, _IMAGE, 8, (3, 3), dilation=2),
+)
+_add(
+    "transposed convolution in phases",
+    partial(phased_convolution, multiply=tensor_cores(32, 32)),
+    images(FLOAT16, (2, 16, 4, 3), 8, (3, 2), step=2, transposed=True),
+)
 
 _add("non-finite winograd float16", _winograd, non_finite(_WINOGRAD_FLOAT16, weight=6e4))
 for name, implementation, make in [

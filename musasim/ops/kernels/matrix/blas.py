@@ -9,11 +9,18 @@ from musasim.interface.kernel import In, Out, Scratch
 from musasim.ops.context import Context
 from musasim.ops.dtypes import UINT8, Array, is_float
 from musasim.ops.kernels.expr import cast, operand
-from musasim.ops.kernels.layout import View, merge_axes
+from musasim.ops.kernels.layout import MAX_ACCESS_BYTES, View, merge_axes
 from musasim.ops.kernels.matrix.epilogue import BoundEpilogue
 from musasim.ops.kernels.matrix.gemm import GemmProblem
 from musasim.ops.kernels.matrix.twins import gemm_twin
-from musasim.ops.kernels.matrix.walk import access, bytes_of, in_order_of, memory_order, reader
+from musasim.ops.kernels.matrix.walk import (
+    access,
+    bytes_of,
+    in_order_of,
+    memory_order,
+    reader,
+    vector_width,
+)
 from musasim.ops.kernels.pointwise import MAX_INPUTS, elementwise
 from musasim.ops.tensor import Storage, Tensor
 
@@ -52,17 +59,28 @@ def blas_gemm(ctx: Context, problem: GemmProblem, blas: Blas) -> None:
 def _bare(ctx: Context | None, problem: GemmProblem) -> GemmProblem:
     """With no epilogue: as it is if it has none, or else into out or scratch of its order."""
     out, expr = problem.out, problem.finish.expr
-    stored = expr.operands.get(0, problem.sums)
-    if expr == cast(operand(0, stored), out.dtype) and out.dtype in (problem.a.dtype, problem.sums):
+    stored, fits = expr.operands.get(0, problem.sums), _writes_directly(problem)
+    if (
+        fits
+        and expr == cast(operand(0, stored), out.dtype)
+        and out.dtype in (problem.a.dtype, problem.sums)
+    ):
         return replace(problem, finish=BoundEpilogue(expr, ()))
     dtype = stored if stored == problem.a.dtype else problem.sums
-    if dtype == out.dtype and access(out) == "PACKED":
+    if fits and dtype == out.dtype and access(out) == "PACKED":
         view = replace(out)  # The epilogue then works in place, on what the cache still holds.
     elif ctx is None:
         view = in_order_of(out, Tensor(out.shape, dtype, Storage(out.size * dtype.itemsize)))
     else:
         view = in_order_of(out, ctx.empty(out.shape, dtype))
     return replace(problem, out=view, finish=BoundEpilogue.of(None, out.shape, problem.sums, dtype))
+
+
+def _writes_directly(problem: GemmProblem) -> bool:
+    """Not if out's strides are beyond the library, or misalign rows that scratch would align."""
+    out, run = problem.out, MAX_ACCESS_BYTES // problem.out.dtype.itemsize
+    is_misaligned = problem.columns % run == 0 and vector_width(out, run) < run
+    return not is_misaligned and _gemm(problem) is not None
 
 
 def _gemm(problem: GemmProblem) -> Gemm | None:

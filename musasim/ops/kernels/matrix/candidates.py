@@ -10,6 +10,8 @@ from musasim.ops.kernels.matrix.blas import blas_gemm, suits_blas
 from musasim.ops.kernels.matrix.depthwise import depthwise_convolution, is_depthwise, patches
 from musasim.ops.kernels.matrix.gemm import GemmProblem
 from musasim.ops.kernels.matrix.halo import halo_convolution, halo_tilings
+from musasim.ops.kernels.matrix.phases import has_phases, phased_convolution
+from musasim.ops.kernels.matrix.ragged import aligned_gemm, is_ragged
 from musasim.ops.kernels.matrix.split_k import PREFERRED_SPLIT_DEPTH, split_k_gemm, split_k_parts
 from musasim.ops.kernels.matrix.tiled import tiled_gemm
 from musasim.ops.kernels.matrix.tilings import Tiling, simt_tilings, tensor_core_tilings
@@ -43,6 +45,10 @@ def candidates(ctx: Context, problem: GemmProblem) -> list[Candidate[GemmProblem
     if parts := split_k_parts(ctx.properties, problem):
         parted = Candidate(f"split {parts}", partial(split_k_gemm, parts=parts, multiply=multiply))
         found.insert(0 if problem.depth >= PREFERRED_SPLIT_DEPTH else len(found), parted)
+    if is_ragged(problem):
+        found.append(Candidate("aligned", partial(aligned_gemm, multiply=multiply)))
+    if has_phases(problem):
+        found.append(Candidate("phases", partial(phased_convolution, multiply=multiply)))
     for tile in winograd_tiles(problem):
         transformed = partial(winograd_convolution, tile=tile, multiply=multiply)
         winograd = Candidate(f"winograd {tile}", transformed, rival=tile == 2, rounds=True)

@@ -6,7 +6,6 @@ Every tensor may be a view with any strides, which is how transposes and channel
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from musasim.interface.errors import UsageError
 from musasim.ops.context import Context
@@ -126,22 +125,7 @@ def convolution_as_gemm(
         a_zero=x_zeros and grouped(x_zeros),
         b_zero=w_zeros and grouped(moved(w_zeros, -1, 1)),
     )
-    return _without_window(problem) or problem
-
-
-def _without_window(problem: GemmProblem) -> GemmProblem | None:
-    """A convolution with one tap that never meets padding is a plain GEMM."""
-    a, window = problem.a, problem.window
-    assert window is not None
-    if window.transposed or any(window.pads) or set(problem.taps) - {1} or not problem.out.size:
-        return None
-    if a.shape[-1] == 1 < problem.batches:
-        return None
-    for axis, step in enumerate(window.steps, 2):
-        if (problem.out.shape[axis] - 1) * step >= a.shape[axis]:
-            return None
-        a = a.slice(axis, 0, problem.out.shape[axis], step)
-    return replace(problem, a=a, b=problem.b.permute([0, -2, -1]), window=None)
+    return problem.without_window()
 
 
 def _spread(zero: Tensor | View | None, allowed: Shape, shape: Shape | None) -> View | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from musasim.ops.dtypes import INT32, DType, Shape, compute_type, is_float
@@ -117,3 +117,17 @@ class GemmProblem:
             extent += tap_count * self.window.dilations[axis] + abs(self.window.pads[axis])
             reach += extent * max(abs(self.a.strides[2 + axis]), 1)
         return max(largest, reach)
+
+    def without_window(self) -> GemmProblem:
+        """A plain GEMM if it has one tap that never meets padding, and else itself."""
+        a, window = self.a, self.window
+        assert window is not None
+        if window.transposed or any(window.pads) or set(self.taps) - {1} or not self.out.size:
+            return self
+        if a.shape[-1] == 1 < self.batches:
+            return self
+        for axis, step in enumerate(window.steps, 2):
+            if (self.out.shape[axis] - 1) * step >= a.shape[axis]:
+                return self
+            a = a.slice(axis, 0, self.out.shape[axis], step)
+        return replace(self, a=a, b=self.b.permute([0, -2, -1]), window=None)

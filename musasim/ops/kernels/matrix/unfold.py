@@ -17,9 +17,11 @@ from musasim.ops.kernels.matrix.twins import windows_of
 from musasim.ops.kernels.matrix.walk import Divisor, access, bytes_of, reader, vector_width
 from musasim.ops.tensor import Storage, Tensor
 
-# With fewer columns, or more bytes, writing the matrix costs more than the faster GEMM saves.
+# With fewer columns, or more bytes, writing the matrix costs more than the faster GEMM saves...
 MIN_COLUMNS = 128
 MAX_UNFOLDED_BYTES = 64 << 20
+# ...unless the windows overlap so little that the matrix is at most this many times the input.
+MAX_GROWTH = 3
 
 
 def as_plain_gemm(problem: GemmProblem) -> GemmProblem | None:
@@ -28,7 +30,8 @@ def as_plain_gemm(problem: GemmProblem) -> GemmProblem | None:
     nbytes, run = problem.rows * problem.depth * size, MAX_ACCESS_BYTES // size
     if not problem.window or problem.window.transposed or not is_float(a.dtype) or not a.size:
         return None
-    if problem.batches > 1 or problem.columns < MIN_COLUMNS or nbytes > MAX_UNFOLDED_BYTES:
+    most = max(MAX_UNFOLDED_BYTES, MAX_GROWTH * bytes_of(a))
+    if problem.batches > 1 or problem.columns < MIN_COLUMNS or nbytes > most:
         return None
     _, (steps,) = merge_axes(b.shape[1:-1], b.strides[1:-1])
     if access(a) != "PACKED" or vector_width(a, run) < run or len(steps) > 1:

@@ -1,17 +1,26 @@
 // Winograd's transforms, which are all MATRIX x square x MATRIX^T, for RUN channels at once.
 #include "matrix/walk.h"
 
+// The first place of a patch along one axis. Dilated patches interleave.
+DEVICE Index start_of(Index patch, const Divisor& dilation) {
+    const Index phase = split_off(patch, dilation);
+    return patch * TILE * Index(dilation.value) + phase;
+}
+
 // Where a thread works. The channels are its fastest digit if they are so in memory.
 struct Patch {
-    Index number, channel, image, top, left;
+    Index number, channel, image, top, left, dilation;
 
     DEVICE Patch(const Problem& problem, Index thread, bool channels_innermost) {
         const Index first = split_off(thread, channels_innermost ? problem.runs : problem.patches);
         image = number = channels_innermost ? thread : first;
         channel = (channels_innermost ? first : thread) * RUN;
-        left = split_off(image, problem.across) * TILE;
-        top = split_off(image, problem.down) * TILE;
+        left = start_of(split_off(image, problem.across), problem.dilation);
+        top = start_of(split_off(image, problem.down), problem.dilation);
+        dilation = problem.dilation.value;
     }
+    DEVICE Index y(int down) const { return top + down * dilation; }
+    DEVICE Index x(int across) const { return left + across * dilation; }
 };
 
 // From FROM x FROM runs, which `load(y, x)` gives, to TO x TO.

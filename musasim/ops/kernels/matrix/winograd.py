@@ -52,6 +52,14 @@ class _Matrices(NamedTuple):
     outputs: Array
 
 
+class _Patches(NamedTuple):
+    """How many there are along each axis of an image."""
+
+    down: int
+    across: int
+    dilation: int
+
+
 @functools.cache
 def _matrices(tile: int) -> _Matrices:
     """Toom-Cook's, scaled by powers of two so that transformed values keep about their size."""
@@ -71,7 +79,8 @@ def winograd_tiles(problem: GemmProblem) -> tuple[int, ...]:
     suits = (
         window is not None
         and not window.transposed
-        and (problem.taps, window.steps, window.dilations) == ((3, 3), (1, 1), (1, 1))
+        and (problem.taps, window.steps) == ((3, 3), (1, 1))
+        and window.dilations[0] == window.dilations[1] <= min(problem.out.shape[2:4])
         and problem.batches == 1
         # bfloat16 has too few digits for the transforms' differences.
         and problem.a.dtype in (FLOAT16, FLOAT32)
@@ -91,9 +100,12 @@ def winograd_convolution(
 ) -> None:
     assert problem.window is not None
     _, images, height, width, columns = problem.out.shape
-    patches, matrices = (ceil_div(height, tile), ceil_div(width, tile)), _matrices(tile)
+    dilation, matrices = problem.window.dilations[0], _matrices(tile)
+    patches = _Patches(
+        *(ceil_div(n, tile * dilation) * dilation for n in (height, width)), dilation
+    )
     pixels, filters = problem.a.permute([1, 2, 3, 4]), problem.b.permute([4, 1, 2, 3])
-    b = _transform(ctx, filters, matrices.filters, (1, 1), (0, 0))
+    b = _transform(ctx, filters, matrices.filters, _Patches(1, 1, 1), (0, 0))
     a = _transform(ctx, pixels, matrices.images, patches, problem.window.pads)
     sums = _planes(ctx, (*a.shape[:2], columns), a.dtype, like=problem.out)
     as_they_are = BoundEpilogue.of(None, sums.shape, FLOAT32, a.dtype)
@@ -107,8 +119,11 @@ def winograd_convolution(
     @np.errstate(all="ignore")
     def compute(inputs: Sequence[Array | None], operands: Sequence[Array | None]) -> Array:
         tiles = _mixed(matrices.outputs, widen(read(inputs[0])))
-        tiles = tiles.reshape(tile, tile, images, *patches, columns).transpose(2, 3, 0, 4, 1, 5)
-        totals = tiles.reshape(1, images, tile * patches[0], -1, columns)[:, :, :height, :width]
+        tiles = tiles.reshape(
+            tile, tile, images, -1, dilation, patches.across // dilation, dilation, columns
+        )
+        whole = tiles.transpose(2, 3, 0, 4, 5, 1, 6, 7)
+        totals = whole.reshape(1, images, tile * patches.down, -1, columns)[:, :, :height, :width]
         if not (finite := np.isfinite(totals)).all():
             finite = finite.reshape(-1, run).all(1).repeat(run).reshape(totals.shape)
             totals = np.where(finite, totals, direct_sums([*inputs[1:], None, None], []))
@@ -151,11 +166,11 @@ def winograd_convolution(
 
 
 def _transform(
-    ctx: Context, images: View, matrix: Array, patches: tuple[int, int], pads: Sequence[int]
+    ctx: Context, images: View, matrix: Array, patches: _Patches, pads: Sequence[int]
 ) -> View:
     """[images, height, width, channels] as [places, images x patches, channels]."""
     (count, _, _, channels), (side, span), tile = images.shape, matrix.shape, len(matrix) - 2
-    shape = side**2, count * patches[0] * patches[1], channels
+    shape = side**2, count * patches.down * patches.across, channels
     planes = _planes(ctx, shape, images.dtype, like=images)
     is_packed = access(images) == "PACKED"
     run = vector_width(images, MAX_VECTOR_WIDTHS[tile]) if is_packed else 1
@@ -168,7 +183,8 @@ def _transform(
     def twin(_: object, values: Array, out: Array) -> None:
         taken = widen(read(values))
         for axis in (1, 0):
-            at = np.arange(span)[:, None] + tile * np.arange(patches[axis]) - pads[axis]
+            whole, phase = np.divmod(np.arange(patches[axis]), patches.dilation)
+            at = (np.arange(span)[:, None] + tile * whole) * patches.dilation + phase - pads[axis]
             taken = take_or_zero(taken, at, 1 + axis)
         write(out)[...] = _mixed(matrix, taken.transpose(1, 3, 0, 2, 4, 5)).reshape(shape)
 
@@ -222,11 +238,10 @@ def _planes(ctx: Context, shape: Shape, dtype: DType, like: View) -> View:
     return View.of(ctx.empty([shape[axis] for axis in order], dtype)).permute(order)
 
 
-def _grid(planes: View, patches: tuple[int, int], run: int) -> dict[str, object]:
+def _grid(planes: View, patches: _Patches, run: int) -> dict[str, object]:
     return {
         "patches": Divisor(planes.shape[1]),
         "runs": Divisor(planes.shape[2] // run),
-        "down": Divisor(patches[0]),
-        "across": Divisor(patches[1]),
+        **{name: Divisor(count) for name, count in patches._asdict().items()},
         "plane": planes.strides[0],
     }

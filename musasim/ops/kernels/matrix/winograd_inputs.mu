@@ -9,7 +9,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         const Patch patch(problem, number, ACCESS == PACKED);
         Pack<f32, RUN> places[TO * TO];
         transform(places, [&](int down, int across) {
-            const Index y = patch.top + down - problem.top, x = patch.left + across - problem.left;
+            const Index y = patch.y(down) - problem.top, x = patch.x(across) - problem.left;
             const bool inside = y >= 0 && y < problem.height && x >= 0 && x < problem.width;
             const Index row = inside ? (patch.image * problem.height + y) * problem.width + x : 0;
             return load_run_if<RUN, ACCESS>(inside, source, row_offset(problem.source, row),

@@ -10,7 +10,8 @@ DEVICE f32 direct_sum(const Problem& problem, const T* images, const T* filters,
     f32 total = 0;
 #pragma unroll 1
     for (int tap = 0; tap < 9; ++tap) {
-        const Index y = top + tap / 3 - from.top, x = left + tap % 3 - from.left;
+        const Index y = top + tap / 3 * Index(problem.dilation.value) - from.top;
+        const Index x = left + tap % 3 * Index(problem.dilation.value) - from.left;
         const bool inside = y >= 0 && y < from.height && x >= 0 && x < from.width;
         const Index row = inside ? (image * from.height + y) * from.width + x : 0;
         const Index pixel = row_offset(from.images, row);
@@ -36,8 +37,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
             return load_run<RUN, OUT_ACCESS>(plane, problem.sums, patch.number, patch.channel);
         });
         const auto row_of = [&](int i) {
-            const Index y = lesser(patch.top + i / TILE, problem.height - 1);
-            const Index x = lesser(patch.left + i % TILE, problem.width - 1);
+            const Index y = lesser(patch.y(i / TILE), problem.height - 1);
+            const Index x = lesser(patch.x(i % TILE), problem.width - 1);
             return (patch.image * problem.height + y) * problem.width + x;
         };
         Operands operands[TILE * TILE];
@@ -46,8 +47,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         }
         u32 spoilt = 0;
         UNROLL for (int i = 0; i < TILE * TILE; ++i) {
-            if (patch.top + i / TILE >= problem.height) continue;
-            if (patch.left + i % TILE >= problem.width) continue;
+            if (patch.y(i / TILE) >= problem.height) continue;
+            if (patch.x(i % TILE) >= problem.width) continue;
             FINISH_RUN(totals[i], operands[i], row_of(i), patch.channel);
             UNROLL for (const f32 total : totals[i].at) {
                 spoilt |= u32(!(fabsf(total) < Limits<f32>::highest())) << i;
@@ -59,8 +60,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
             Pack<f32, RUN> total;
             UNROLL for (int lane = 0; lane < RUN; ++lane) {
                 total.at[lane] =
-                    direct_sum(problem, images, filters, patch.image, patch.top + i / TILE,
-                               patch.left + i % TILE, patch.channel + lane);
+                    direct_sum(problem, images, filters, patch.image, patch.y(i / TILE),
+                               patch.x(i % TILE), patch.channel + lane);
             }
             const Operands again = load_operands(row_of(i), patch.channel, EPILOGUE_ARGUMENTS);
             FINISH_RUN(total, again, row_of(i), patch.channel);

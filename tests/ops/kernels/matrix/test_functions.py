@@ -13,8 +13,11 @@ from musasim.ops.kernels import matrix
 from musasim.ops.kernels.expr import apply, operand
 from musasim.ops.kernels.layout import View
 from musasim.ops.kernels.matrix.candidates import candidates, multiply
+from musasim.ops.kernels.matrix.epilogue import Epilogue
 from musasim.ops.kernels.matrix.functions import convolution_as_gemm, matmul_as_gemm
 from musasim.ops.kernels.matrix.gemm import ConvGeometry
+from musasim.ops.kernels.matrix.phases import has_phases, phased_convolution
+from musasim.ops.kernels.matrix.ragged import aligned_gemm
 from musasim.ops.kernels.matrix.winograd import winograd_convolution
 
 FLOATS = [np.float16, BFLOAT16, np.float32, np.float64]
@@ -145,7 +148,8 @@ def test_winograd_gives_the_convolution(ctx, dtype, tile, error, seed):
     rng = np.random.default_rng(seed)
     x = whole_numbers(rng, (2, 32, *rng.integers(1, 7, 2)), dtype)
     w, shape = whole_numbers(rng, (33, 32, 3, 3), dtype), (2, 33, *rng.integers(1, 7, 2))
-    window = ConvGeometry((1, 1), (1, 1), tuple(map(int, rng.integers(-1, 3, 2))), transposed=False)
+    pads, dilation = tuple(map(int, rng.integers(-1, 3, 2))), int(rng.integers(1, 4))
+    window = ConvGeometry((1, 1), (dilation, dilation), pads, transposed=False)
     out = shuffled(ctx, rng, np.zeros(shape, dtype))
     problem = convolution_as_gemm(out, shuffled(ctx, rng, x), shuffled(ctx, rng, w), window)
     winograd_convolution(ctx, problem, tile, multiply)
@@ -179,6 +183,40 @@ def test_winograd_is_finite_wherever_the_convolution_is(ctx, tile, dtype, pixel,
     expected[:, :, 1:4, :4] = np.array([1, 2, 2, 1]) * pixel * weight
     rounding = 40 * np.finfo(dtype).eps * abs(np.nan_to_num(pixel * weight, neginf=0, posinf=0))
     np.testing.assert_allclose(read(out), expected, rtol=0, atol=float(rounding))
+
+
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize(("rows", "dtype"), [(8, np.float16), (8, np.float32), (3, np.float16)])
+@pytest.mark.parametrize("columns", [2049, 2050, 2055])
+def test_odd_rows_are_written_whole_by_aligned_gemms(ctx, biased, rows, dtype, columns):
+    rng, parts = np.random.default_rng(0), []
+    shapes = (3, rows, 16), (columns, 16), (columns,)
+    a, b, bias = values = [whole_numbers(rng, shape, np.float16) for shape in shapes]
+    left, right, term = (View.of(ctx.constant(each)) for each in values)
+    out = View.of(ctx.constant(np.full((3, rows, columns), 99, dtype)))
+    added = Epilogue(operand(0, term.dtype) + operand(1, term.dtype), [term]) if biased else None
+    problem = matmul_as_gemm(out, left, right.permute([1, 0]), epilogue=added)
+    aligned_gemm(ctx, problem, lambda ctx, part: parts.append(part) or multiply(ctx, part))
+    np.testing.assert_array_equal(read(out), a @ b.T + biased * bias)
+    assert parts[0].columns % 8 == 0
+    if rows == 8 and not biased:
+        assert all(step * out.dtype.itemsize % 16 == 0 for step in parts[0].out.strides[:-1])
+
+
+@given(seed=seeds)
+@settings(max_examples=20)
+def test_the_phases_give_the_transposed_convolution(ctx, seed):
+    rng = np.random.default_rng(seed)
+    steps, groups = (2, int(rng.integers(1, 4))), int(rng.integers(1, 3))
+    x = whole_numbers(rng, (2, 4, *rng.integers(1, 6, 2)), np.float16)
+    w = whole_numbers(rng, (4, 3, *(steps + rng.integers(0, 3, 2))), np.float16)
+    shape = (2, 3 * groups, *rng.integers(3, 12, 2))
+    window = ConvGeometry(steps, (1, 1), tuple(map(int, rng.integers(-1, 3, 2))), transposed=True)
+    out = shuffled(ctx, rng, np.full(shape, 99, np.float16))
+    problem = convolution_as_gemm(out, shuffled(ctx, rng, x), shuffled(ctx, rng, w), window, groups)
+    assert has_phases(problem)
+    phased_convolution(ctx, problem, multiply)
+    np.testing.assert_array_equal(read(out), defined_convolution(x, w, shape, window, groups))
 
 
 @given(seeds, st.sampled_from([np.float16, np.float32, np.int32]), st.booleans())
