@@ -8,7 +8,8 @@ each export with onnxruntime. onnxruntime-genai's builder makes a 4-bit one:
 python -m onnxruntime_genai.models.builder -i HUB_FOLDER -o ONNX_FOLDER -p int4 -e cpu
 
 Times are for that export as it is. Tokens are compared at MatMulNBits' accuracy level 0, since at
-the builder's level 4 onnxruntime also rounds the activations to 8 bits.
+the builder's level 4 onnxruntime also rounds the activations to 8 bits, which turns the last bit of
+a float into another token. As a control, it is compared with itself, given the prompt in two calls.
 """
 
 import os
@@ -55,7 +56,8 @@ def by_transformers(folder: Path) -> list[int]:
     return ids[0, -COUNT:].tolist()
 
 
-def by_onnxruntime(model: onnx.ModelProto, prompt: list[int], head_size: int) -> Iterator[int]:
+def by_onnxruntime(model: onnx.ModelProto, parts: list[list[int]], head_size: int) -> Iterator[int]:
+    """Each part of the prompt goes in by one call."""
     from tests.ops.onnx_builder import onnxruntime_session
 
     session = onnxruntime_session(model, optimised=True, threads=len(os.sched_getaffinity(0)))
@@ -63,15 +65,17 @@ def by_onnxruntime(model: onnx.ModelProto, prompt: list[int], head_size: int) ->
     pasts = [name for name in shapes if name.startswith("past")]
     feeds = {name: np.zeros((1, shapes[name][1], 0, head_size), np.float32) for name in pasts}
     presents = [name.replace("past_key_values", "present") for name in pasts]
-    new = prompt
-    for length in range(len(prompt), len(prompt) + COUNT):
+    pending, length = list(parts), 0
+    for _ in range(len(parts) - 1 + COUNT):
+        length += len(new := pending.pop(0))
         feeds.update(input_ids=np.array([new]), attention_mask=np.ones((1, length), np.int64))
         if "position_ids" in shapes:
             feeds["position_ids"] = np.arange(length - len(new), length)[None]
         logits, *caches = session.run(["logits", *presents], feeds)
         feeds.update(zip(pasts, caches, strict=True))
-        new = [int(logits[0, -1].argmax())]
-        yield new[0]
+        if not pending:
+            pending.append([int(logits[0, -1].argmax())])
+            yield pending[0][0]
 
 
 def agreement(ours: list[int], theirs: list[int]) -> int:
@@ -89,14 +93,17 @@ def main() -> int:
     for folder in exports:
         prompt, tokens, seconds = by_musasim(folder)
         model = onnx.load(folder / "model.onnx")
-        rounded, peer = timed(by_onnxruntime(model, prompt, head_size))
+        whole, split = [prompt], [prompt[:-1], prompt[-1:]]
+        rounded, peer = timed(by_onnxruntime(model, whole, head_size))
+        control = agreement(rounded, list(by_onnxruntime(model, split, head_size)))
         for attribute in (each for node in model.graph.node for each in node.attribute):
             if attribute.name == "accuracy_level":
                 attribute.i = 0
-        same = agreement(tokens, list(by_onnxruntime(model, prompt, head_size)))
+        same = agreement(tokens, list(by_onnxruntime(model, whole, head_size)))
         print(
             f"{folder.name}: {same} of {COUNT} tokens are onnxruntime's "
-            f"({agreement(tokens, rounded)} at its own level), {1e3 * seconds:.1f} ms each "
+            f"({agreement(tokens, rounded)} at its own level, where {control} agree with itself), "
+            f"{1e3 * seconds:.1f} ms each "
             f"against {1e3 * peer:.1f}: {seconds / peer:.1f} times (target {TARGET})"
         )
         failed |= same < COUNT or seconds > TARGET * peer
