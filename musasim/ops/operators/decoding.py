@@ -88,7 +88,7 @@ def CACHED_ATTENTION(
     new = NewTokens(q=q, k=k, v=v, epsilon=epsilon, interleaved=interleaved, **fused)
     shape = k.shape[0], cache.capacity, k.shape[2]
     keys, values = (cache.tensor(f"{layer} {kind}", shape, k.dtype) for kind in ("keys", "values"))
-    arrivals = cache.tensor("arrivals", q.shape[:2], UINT32)
+    arrivals = cache.tensor("arrivals", q.shape[:1], UINT32)
     options = {"scale": scale, "window": window, "length": lambda: cache.length}
     cached_attention(context, out, new, keys, values, arrivals, **options)  # type: ignore[arg-type]
 

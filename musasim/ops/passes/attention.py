@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -206,20 +207,29 @@ def store_transposed(program: Program, step: Step) -> Operand | None:
 
 def skip_masked_keys(program: Program) -> None:
     """Under a causal mask, attention need not visit the keys that lie ahead of its queries."""
-    lead_of = functools.cache(_lead)
+    band_of = functools.cache(_band)
 
     def rule(program: Program, step: Step) -> Operand | None:
         if step.operator is not ATTENTION or "lead" in step.attributes:
             return None
-        q, k, _, *masks = step.operands
-        lead = lead_of(step.attributes["scores"], q.shape[-2], k.shape[-2], *masks)
-        return None if lead is None else rebuilt(step, step.inputs, lead=lead)
+        q, k, v, *masks = step.operands
+        if not (band := band_of(step.attributes["scores"], q.shape[-2], k.shape[-2], *masks)):
+            return None
+        if band.scale is None:
+            return rebuilt(step, step.inputs, lead=band.lead)
+        return rebuilt(step, [q, k, v], lead=band.lead, scores=ex.operand(0, FLOAT32) * band.scale)
 
     program.rewrite(rule)
 
 
-def _lead(scores: Expr, queries: int, keys: int, *masks: Value) -> int | None:
+class _Band(NamedTuple):
+    lead: int
     """How far ahead a score may have any weight, whatever the product and any flags are."""
+    scale: float | None
+    """If all scores up to there are the product times this, so that no mask need be read."""
+
+
+def _band(scores: Expr, queries: int, keys: int, *masks: Value) -> _Band | None:
     unknown = [mask for mask in masks if not mask.constant]
     shape = broadcast((queries, keys), *(mask.shape for mask in masks if mask.constant))
     if len(unknown) == len(masks) or any(mask.dtype != BOOL for mask in unknown):
@@ -227,15 +237,15 @@ def _lead(scores: Expr, queries: int, keys: int, *masks: Value) -> int | None:
     # Only then does a score that is -inf for one product stay so for all.
     if not only_shifts(scores):
         return None
-    if min(queries, keys) <= MIN_SKIPPED_KEYS or math.prod(shape) << len(unknown) > MAX_PROBED:
+    if not 0 < math.prod(shape) << len(unknown) <= MAX_PROBED:
         return None
     known = {mask: array for mask in masks if (array := content(mask)) is not None}
     if len(known) + len(unknown) < len(masks):
         return None
     least, most = np.full(shape, np.inf, FLOAT32), np.full(shape, -np.inf, FLOAT32)
+    first = np.zeros((), scores.operands.get(0, FLOAT32))
     for flags in itertools.product((False, True), repeat=len(unknown)):
         given = known | dict(zip(unknown, map(np.array, flags), strict=True))
-        first = np.zeros((), scores.operands.get(0, FLOAT32))
         probed = scores.evaluate([first, *(given[mask] for mask in masks)])
         least, most = np.minimum(least, probed), np.maximum(most, probed)
     # A finite mask hides a key only beside one that is sure to score far more.
@@ -244,7 +254,13 @@ def _lead(scores: Expr, queries: int, keys: int, *masks: Value) -> int | None:
     seen = (most != -np.inf) & ~is_outscored
     rows, columns = np.nonzero(seen.reshape(-1, queries, keys).any(0))
     lead = int((columns - rows).max(initial=0))
-    return lead if lead + MIN_SKIPPED_KEYS < keys else None
+    inside = np.tri(queries, keys, lead, BOOL)
+    if not unknown and not most[..., inside].any():
+        slopes = scores.evaluate([first + 1, *(known[mask] for mask in masks)])
+        slopes = np.broadcast_to(slopes, shape)[..., inside]
+        if slopes.min() == slopes.max():
+            return _Band(lead, float(slopes.max()))
+    return _Band(lead, None) if min(queries, keys - lead) > MIN_SKIPPED_KEYS else None
 
 
 def align_masks(program: Program, step: Step) -> Operand | None:

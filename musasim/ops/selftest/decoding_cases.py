@@ -90,7 +90,7 @@ def _attention(
     keys, values = (random(ctx, rng, (shared_heads, capacity, size), dtype) for _ in "kv")
     q_gain, k_gain = (random(ctx, rng, [size], dtype) if normed else None for _ in "qk")
     cosines, sines = (random(ctx, rng, (tokens, angles)) if angles else None for _ in "cs")
-    arrivals = ctx.constant(np.zeros(tokens * heads, UINT32))
+    arrivals = ctx.constant(np.zeros(heads, UINT32))
     for first, window in (0, capacity), (70, capacity), (capacity - tokens, capacity), (900, 33):
         new = NewTokens(
             q=by_head.slice(0, 0, heads),
@@ -167,13 +167,18 @@ CASES = [
         partial(_attention, tokens=1, size=128, dtype=BFLOAT16, angles=128, normed=True),
     ),
     KernelCase(
-        "cached attention float32, odd", partial(_attention, tokens=1, size=24, dtype=FLOAT32)
+        "cached attention float32, odd", partial(_attention, tokens=1, size=22, dtype=FLOAT32)
     ),
     KernelCase(
         "cached attention of a prompt",
         partial(
             _attention, tokens=3, size=80, dtype=FLOAT32, angles=40, interleaved=True, normed=True
         ),
+    ),
+    KernelCase(
+        "cached attention of a prompt, float16",
+        partial(_attention, tokens=35, size=20, dtype=FLOAT16, angles=10),
+        tolerance=2,
     ),
     KernelCase("next tokens", _next_tokens),
 ]

@@ -28,6 +28,7 @@ from musasim.ops.dtypes import (
 from musasim.ops.kernels.expr import apply, cast, operand, select
 from musasim.ops.kernels.layout import View
 from musasim.ops.kernels.matrix import flash_attention
+from musasim.ops.kernels.matrix.attention_problem import as_attention
 from musasim.ops.kernels.matrix.blas import blas_gemm, suits_blas
 from musasim.ops.kernels.matrix.candidates import multiply
 from musasim.ops.kernels.matrix.depthwise import depthwise_convolution, patches
@@ -209,6 +210,7 @@ def _attention(
     *,
     biased: bool = False,
     lead: int | None = None,
+    every_tile: bool = False,
 ) -> None:
     queries = 37
 
@@ -218,7 +220,6 @@ def _attention(
     # One row is masked whole, and another until its last keys.
     seen = rng.random((queries, keys)) < 0.8
     seen[0], seen[1, :-3] = False, False
-    seen = seen if lead is None else np.tril(seen, lead)
     masked = select(operand(1, BOOL), operand(0, FLOAT32) * head**-0.5, -np.inf)
     views = heads(queries), heads(queries), heads(keys), heads(keys)
     biases = [_random(ctx, rng, (2, 1, head), FLOAT32).tensor for _ in range(2 * biased)]
@@ -226,13 +227,14 @@ def _attention(
     for padding in {0, -keys % 4}:
         mask = View.of(ctx.constant(np.pad(seen, [(0, 0), (0, padding)]))).slice(1, 0, keys)
         scores = Epilogue(masked, [mask])
-        problem = flash_attention.as_attention(*views, scores, on_tensor_cores, biases)
+        problem = as_attention(*views, scores, on_tensor_cores, biases)
         candidates = flash_attention.candidates(ctx.properties, problem)
         found = [candidate for candidate in candidates if candidate.plain != on_tensor_cores]
         if not found:
             raise UnsupportedError(f"it has no tensor cores for {dtype}")
-        fill(ctx, problem.out, STALE)
-        found[0].queue(ctx, replace(problem, lead=lead))
+        for candidate in found if every_tile and not padding else found[:1]:
+            fill(ctx, problem.out, STALE)
+            candidate.queue(ctx, replace(problem, lead=lead))
 
 
 CASES: list[KernelCase] = []
@@ -364,6 +366,8 @@ for name, run in [
     ("float32", partial(_attention, FLOAT32, 70, 20, False)),
     ("float16, on tensor cores", partial(_attention, FLOAT16, 277, 32, True, biased=True)),
     ("float16, causal", partial(_attention, FLOAT16, 277, 32, True, biased=True, lead=112)),
+    ("float16, every tile", partial(_attention, FLOAT16, 150, 26, True, lead=100, every_tile=True)),
+    ("float16, wide", partial(_attention, FLOAT16, 40, 160, True)),
     ("bfloat16, on tensor cores", partial(_attention, BFLOAT16, 67, 44, True)),
 ]:
     # The tolerance is doubled because the softmax is rounded to the values' type before the sum.

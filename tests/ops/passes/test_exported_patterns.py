@@ -5,7 +5,6 @@ import pytest
 
 import musasim
 from musasim import ops
-from musasim.ops.kernels.matrix import flash_attention
 from tests.ops.onnx_builder import Builder, by_onnxruntime, largest_error
 from tests.ops.passes.exported import (
     BATCH,
@@ -177,6 +176,21 @@ def test_keys_that_a_causal_mask_hides_are_not_visited(simulated, hidden, ahead,
     )
 
 
+@pytest.mark.parametrize("tokens", [5, 70])
+@pytest.mark.parametrize(
+    ("behind", "bias", "is_read"), [(99, 0, False), (3, 0, True), (99, 1, True)]
+)
+def test_a_mask_that_is_only_causal_is_not_read(rank, tokens, behind, bias, is_read):
+    g = Builder()
+    q, k, v = (g.feed(normal(*shape)) for shape in ((tokens, 8), (8, tokens), (tokens, 4)))
+    seen = np.tri(tokens, k=1, dtype=bool) & ~np.tri(tokens, k=-behind, dtype=bool)
+    mask = np.where(seen, bias * normal(tokens, tokens), -np.inf).astype("f4")
+    model = g.model(g.MatMul(g.Softmax(g.Add(g.Mul(g.MatMul(q, k), 0.3), mask)), v))
+    with ops.Model(rank, model) as loaded:
+        assert largest_error(*loaded.run(g.feeds).values(), *by_onnxruntime(model, g.feeds)) < 1e-4
+        assert (loaded.plan(g.feeds).weight_bytes > 0) == is_read
+
+
 def padding_mask(g, spelling):
     """As Hugging Face's models build it: picked element by element, and repeated for each query."""
     kept = g.Cast(g.feed((np.arange(TOKENS) < [[7], [5], [1], [6]]).astype(np.int64)), to=9)
@@ -217,18 +231,3 @@ def test_repeats_that_do_not_line_up(launches, shapes):
         g.Tile(g.feed(normal(*shape)), [6 // shape[0], *[1] * len(shape[1:])]) for shape in shapes
     ]
     assert launches(g, g.Add(*terms))
-
-
-def test_causal_attention_is_tuned_on_all_its_keys(simulated, monkeypatch):
-    """Trials fill masks at random, so tilings that skipped keys would be rejected as wrong."""
-    leads, choose = [], flash_attention.choose
-    monkeypatch.setattr(
-        flash_attention, "choose", lambda *args: leads.append(args[1].lead) or choose(*args)
-    )
-    g = Builder()
-    q, k, v = (g.feed(normal(*shape)) for shape in ((64, 8), (8, 64), (64, 8)))
-    mask = np.triu(np.full((64, 64), -np.inf, "f"), 1)
-    y = g.MatMul(g.Softmax(g.Add(g.MatMul(q, k), mask)), v)
-    with ops.Model(simulated, g.model(y)) as model:
-        model.plan(g.feeds)
-    assert leads == [None]

@@ -1,11 +1,10 @@
-// Attention of new tokens over the cached keys up to their own places. With APPENDS there is one
-// token, whose key and value this kernel also writes to the cache.
-// A block takes HEADS query heads that share their keys, for one token. LANES threads share a key,
-// and keep a running softmax of the keys that fall to them. A long cache is split along the grid's
-// last axis, and the block that ends last joins the parts.
+// Attention of one new token over the cached keys and its own, which it also writes to the cache.
+// A block takes one query head. LANES threads share a key, RUN values each, and keep a running
+// softmax of the keys that fall to them. A long cache is split along the grid's last axis, and the
+// block that ends last joins the parts.
 #include "decoding/heads.h"
 
-constexpr int RUN = 8, TEAMS = THREADS / TEAM, KEYS = THREADS / LANES, ROUND = KEYS * LOADS;
+constexpr int TEAMS = THREADS / TEAM, KEYS = THREADS / LANES, ROUND = KEYS * LOADS;
 // Up to here, the rounds take less time than joining their parts would.
 constexpr int MAX_UNSPLIT_ROUNDS = 2;
 typedef Pack<T, RUN> Run;
@@ -48,9 +47,9 @@ template <class Floats> DEVICE Partial<1> joined(Floats* parts, int count, int i
 }
 
 struct Shared {
-    alignas(16) f32 queries[HEADS][SIZE];
+    alignas(16) f32 query[SIZE];
     alignas(16) T fresh[2][SIZE];
-    f32 partials[HEADS][TEAMS][SIZE + 2];
+    f32 partials[TEAMS][SIZE + 2];
     bool is_last;
 };
 
@@ -117,67 +116,60 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     cached_attention(NEW_TOKENS, T* keys, T* values, Out* __restrict__ out, f32* parts,
                      u32* arrivals) {
     __shared__ Shared shared;
-    const int head = blockIdx.x * HEADS, token = blockIdx.y, split = blockIdx.z;
-    const int shared_head = head / GROUP, place = place_of(problem, places, token), end = place + 1;
+    const int head = blockIdx.x, split = blockIdx.z;
+    const int shared_head = head / GROUP, place = place_of(problem, places, 0), end = place + 1;
     const int start = maximum(end - problem.window, 0), rounds = (end - start + ROUND - 1) / ROUND;
     const int splits = rounds <= MAX_UNSPLIT_ROUNDS ? 1 : minimum<int>(rounds, gridDim.z);
     if (split >= splits) return;
 
     keys += i64(shared_head) * problem.capacity * SIZE;
     values += i64(shared_head) * problem.capacity * SIZE;
-    Round round = {keys, values, APPENDS ? place : end};
+    Round round = {keys, values, place};
     int first = start + split * ROUND;
     round.load(first);
 
-    const Rotation rotation = rotation_of(cosines, sines, token);
-    for (int job = threadIdx.x / TEAM; job < HEADS + 2 * APPENDS; job += TEAMS) {
-        if (job < HEADS) {
-            const X* const query = head_of(q, problem.q, token, head + job);
-            prepare_head<NORM, ROTARY>(shared.queries[job], query, q_gain, problem.epsilon,
-                                       rotation, problem.scale * LOG2_E);
-        } else if (job == HEADS) {
-            prepare_head<NORM, ROTARY>(shared.fresh[0], head_of(k, problem.k, token, shared_head),
-                                       k_gain, problem.epsilon, rotation, 1);
-        } else {
-            prepare_head<false, false>(shared.fresh[1], head_of(v, problem.v, token, shared_head),
-                                       k_gain, 0, rotation, 1);
-        }
+    const Rotation rotation = rotation_of(cosines, sines, 0);
+    if (threadIdx.x < TEAM) {
+        prepare_head<NORM, ROTARY>(shared.query, head_of(q, problem.q, 0, head), q_gain,
+                                   problem.epsilon, rotation, problem.scale * LOG2_E);
+    } else if (threadIdx.x < 2 * TEAM) {
+        prepare_head<NORM, ROTARY>(shared.fresh[0], head_of(k, problem.k, 0, shared_head), k_gain,
+                                   problem.epsilon, rotation, 1);
+    } else if (threadIdx.x < 3 * TEAM) {
+        prepare_head<false, false>(shared.fresh[1], head_of(v, problem.v, 0, shared_head), k_gain,
+                                   0, rotation, 1);
     }
     __syncthreads();
-    if (APPENDS && split == 0 && head % GROUP == 0) {
+    if (split == 0 && head % GROUP == 0) {
         for (int i = threadIdx.x; i < SIZE; i += THREADS) {
             keys[place * SIZE + i] = shared.fresh[0][i];
             values[place * SIZE + i] = shared.fresh[1][i];
         }
     }
 
-    Partial<RUN> partials[HEADS];
+    Partial<RUN> partial;
     while (true) {
-        if (APPENDS) round.take_fresh(shared, first);
-        UNROLL for (int h = 0; h < HEADS; ++h) {
-            round.add_to(partials[h], shared.queries[h], first, end);
-        }
+        round.take_fresh(shared, first);
+        round.add_to(partial, shared.query, first, end);
         first += splits * ROUND;
         if (first >= end) break;
         round.load(first);
     }
-    UNROLL for (int h = 0; h < HEADS; ++h) {
-        store_for_team(shared.partials[h][threadIdx.x / TEAM], partials[h]);
-    }
+    store_for_team(shared.partials[threadIdx.x / TEAM], partial);
     __syncthreads();
 
-    const int first_head = token * gridDim.x * HEADS + head;
     const int teams = minimum(TEAMS, ((end - start - split * ROUND) * LANES + TEAM - 1) / TEAM);
-    const auto parts_of = [&](int h) { return parts + (first_head + h) * gridDim.z * (SIZE + 2); };
-    for (int at = threadIdx.x; at < HEADS * SIZE; at += THREADS) {
-        const Partial<1> whole = joined(shared.partials[at / SIZE][0], teams, at % SIZE);
+    const int at = threadIdx.x;
+    parts += head * gridDim.z * (SIZE + 2);
+    if (at < SIZE) {
+        const Partial<1> whole = joined(shared.partials[0], teams, at);
         if (splits == 1) {
-            out[first_head * SIZE + at] = convert<Out>(whole.sums[0] / whole.total);
-            continue;
+            out[head * SIZE + at] = convert<Out>(whole.sums[0] / whole.total);
+            return;
         }
-        f32* const stored = parts_of(at / SIZE) + split * (SIZE + 2);
-        stored[at % SIZE] = whole.sums[0];
-        if (at % SIZE == 0) {
+        f32* const stored = parts + split * (SIZE + 2);
+        stored[at] = whole.sums[0];
+        if (at == 0) {
             stored[SIZE] = whole.largest;
             stored[SIZE + 1] = whole.total;
         }
@@ -187,13 +179,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
     __syncthreads();
     if (threadIdx.x == 0) {
-        shared.is_last = atomicInc(arrivals + first_head, splits - 1) == splits - 1;
+        shared.is_last = atomicInc(arrivals + head, splits - 1) == splits - 1;
         __threadfence();
     }
     __syncthreads();
-    if (!shared.is_last) return;
-    for (int at = threadIdx.x; at < HEADS * SIZE; at += THREADS) {
-        const Partial<1> whole = joined<volatile f32>(parts_of(at / SIZE), splits, at % SIZE);
-        out[first_head * SIZE + at] = convert<Out>(whole.sums[0] / whole.total);
-    }
+    if (!shared.is_last || at >= SIZE) return;
+    const Partial<1> whole = joined<volatile f32>(parts, splits, at);
+    out[head * SIZE + at] = convert<Out>(whole.sums[0] / whole.total);
 }

@@ -13,13 +13,19 @@ from musasim.interface.errors import UnsupportedError
 from musasim.interface.kernel import Cost, In, InOut, Kernel, Out, Param, Scalar, Scratch
 from musasim.ops.context import Context
 from musasim.ops.dtypes import FLOAT32, INT32, INT64, UINT32, Array, widen
-from musasim.ops.kernels.layout import View, next_power_of_two
-from musasim.ops.kernels.matrix.walk import reader
+from musasim.ops.kernels.expr import operand
+from musasim.ops.kernels.layout import View, ceil_div, next_power_of_two
+from musasim.ops.kernels.matrix.attention_problem import Place
+from musasim.ops.kernels.matrix.epilogue import Epilogue
+from musasim.ops.kernels.matrix.flash_attention import attention
+from musasim.ops.kernels.matrix.walk import reader, with_axis
 from musasim.ops.kernels.source import Definition, record, source, struct
 from musasim.ops.tensor import Tensor
 
-RUN = 8
-MAX_HEAD_SIZE = 256
+TEAM, APPEND_TEAMS = 32, 4
+# For one token: a block's threads, and the keys that each has in flight.
+THREADS, LOADS = 512, 4
+MAX_RUN = 8
 MAX_SPLITS = 32
 _STRIDES = struct(offset=INT32, token=INT32, head=INT32)
 _PROBLEM = struct(
@@ -29,7 +35,7 @@ _PROBLEM = struct(
 
 @dataclass(frozen=True, kw_only=True)
 class NewTokens:
-    """q, k and v are [heads, tokens, size], and `places` says where each token goes in the cache.
+    """q, k and v are [heads, tokens, size], and `places` says where they go in the cache, in a row.
 
     With gains, the heads of q and k are RMS-normalised. With cosines and sines, [tokens, size or
     half of it], they are then rotated.
@@ -47,25 +53,6 @@ class NewTokens:
     interleaved: bool = False
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """A block's threads and query heads, a thread's keys at once, and a multiprocessor's blocks."""
-
-    threads: int
-    heads: int
-    loads: int
-    blocks: int
-
-
-def schedule_for(new: NewTokens) -> Schedule:
-    """One token has too few heads to fill a GPU, so its blocks share no keys."""
-    heads, tokens, _ = new.q.shape
-    if tokens == 1:
-        return Schedule(512, 1, 4, 1)
-    group = heads // new.k.shape[0]
-    return Schedule(128, max(n for n in (1, 2, 3, 4) if group % n == 0), 4, 2)
-
-
 def cached_attention(
     ctx: Context,
     out: Tensor,
@@ -81,18 +68,15 @@ def cached_attention(
     """`out` is [tokens, heads, size], and the caches [shared heads, capacity, size].
 
     A token sees the last `window` keys, its own among them. `arrivals` is a zero uint32 for each
-    head of each token, and is left so. `length()` is the keys cached so far, for the cost alone.
+    head, and is left so. `length()` is the keys cached so far, for the cost alone.
     """
     (heads, tokens, size), (shared_heads, capacity, _) = new.q.shape, keys.shape
-    if size % RUN or size > MAX_HEAD_SIZE:
+    run, window = math.gcd(size, MAX_RUN), min(window, capacity)
+    if size % 2 or size > run * TEAM:
         raise UnsupportedError(
-            f"a cached head is a multiple of {RUN} wide, up to {MAX_HEAD_SIZE}, not {size}"
+            f"a cached head is a multiple of 2 wide up to {2 * TEAM}, of 4 up to {4 * TEAM} or "
+            f"of 8 up to {8 * TEAM}, not {size}"
         )
-    schedule, window = schedule_for(new), min(window, capacity)
-    blocks = heads // schedule.heads
-    splits = min(
-        max(schedule.blocks * ctx.properties.processors // (blocks * tokens), 1), MAX_SPLITS
-    )
     strides = {
         name: _strides(view) for name, view in zip("qkv", (new.q, new.k, new.v), strict=True)
     }
@@ -115,44 +99,55 @@ def cached_attention(
     tensors = [view.tensor for view in (new.q, new.k, new.v)]
     args = problem, new.places, *tensors, new.q_gain, new.k_gain, new.cosines, new.sines
     inputs = map(In, [INT64, *[new.q.dtype] * 3, gain, gain, angle, angle])
-    params: list[Param] = [Scalar(_PROBLEM), *inputs]
+    params: list[Param] = [Scalar(_PROBLEM), *inputs, *[InOut(keys.dtype)] * 2]
     twins, row_bytes = (
         _Twins(new, keys.shape, scale, window),
         2 * shared_heads * size * keys.dtype.itemsize,
     )
     if tokens > 1:
-        text, cost = source("decoding/append.mu", **definitions), Cost(bytes=2 * tokens * row_bytes)
-        kernel = Kernel(
-            "append_to_cache", [*params, *[InOut(keys.dtype)] * 2], text, twins.append, cost
+        queries = ctx.empty(out.shape, new.q.dtype)
+        counts = {"THREADS": APPEND_TEAMS * TEAM, "HEADS": heads, "SHARED_HEADS": shared_heads}
+        text = source("decoding/append.mu", **counts, **definitions)
+        cost = Cost(bytes=2 * (tokens * row_bytes + queries.nbytes))
+        ctx.launch(
+            Kernel("append_to_cache", [*params, Out(queries.dtype)], text, twins.append, cost),
+            *(*args, keys, values, queries),
+            grid=(ceil_div(2 * shared_heads + heads, APPEND_TEAMS), tokens),
+            block=APPEND_TEAMS * TEAM,
         )
-        ctx.launch(kernel, *args, keys, values, grid=(shared_heads, tokens), block=64)
+        grouped = tokens, shared_heads, heads // shared_heads, size
+        mixed, q = (View.of(x.reshape(grouped)).permute((1, 2, 0, 3)) for x in (out, queries))
+        k, v = (with_axis(View.of(cache), 1) for cache in (keys, values))
+        place = Place(
+            View.of(new.places.part(0, [1])), length, window if window < capacity else None
+        )
+        attention(ctx, mixed, q, k, v, scores=Epilogue(operand(0, FLOAT32) * scale), lead=place)
+        return
 
+    splits = min(max(ctx.properties.processors // heads, 1), MAX_SPLITS)
     text = source(
         "decoding/attention.mu",
         Out=out.dtype,
-        APPENDS=tokens == 1,
         GROUP=heads // shared_heads,
-        LANES=next_power_of_two(size // RUN),
-        THREADS=schedule.threads,
-        HEADS=schedule.heads,
-        LOADS=schedule.loads,
+        RUN=run,
+        LANES=next_power_of_two(size // run),
+        THREADS=THREADS,
+        LOADS=LOADS,
         **definitions,
     )
     out_bytes = out.nbytes
 
     def cost_now(*_: object) -> Cost:
-        seen = min(length() + tokens, window)
-        return Cost(
-            bytes=seen * row_bytes + 2 * out_bytes, operations=4 * heads * tokens * seen * size
-        )
+        seen = min(length() + 1, window)
+        return Cost(bytes=seen * row_bytes + 2 * out_bytes, operations=4 * heads * seen * size)
 
-    params += [*[InOut(keys.dtype)] * 2, Out(out.dtype), Scratch(FLOAT32), InOut(UINT32)]
-    parts = ctx.empty((tokens, heads, splits, size + 2), FLOAT32) if splits > 1 else None
+    params += [Out(out.dtype), Scratch(FLOAT32), InOut(UINT32)]
+    parts = ctx.empty((heads, splits, size + 2), FLOAT32) if splits > 1 else None
     ctx.launch(
         Kernel("cached_attention", params, text, twins.attend, cost_now),
         *(*args, keys, values, out, parts, arrivals),
-        grid=(blocks, tokens, splits),
-        block=schedule.threads,
+        grid=(heads, 1, splits),
+        block=THREADS,
     )
 
 
@@ -169,25 +164,23 @@ class _Twins:
         self._cache, self._scale, self._window = cache, scale, window
 
     def append(self, _: object, places: Array, *args: Any) -> None:
-        _, k, v, _, gain, cosines, sines, keys, values = args[:9]
-        places = np.minimum(places, self._cache[1] - 1)
-        keys.reshape(self._cache)[:, places] = self._prepared(self._k(k), gain, cosines, sines)
-        values.reshape(self._cache)[:, places] = self._v(v)
+        args[9][:] = self._appended(places, *args[:9]).swapaxes(0, 1).reshape(-1)
 
-    def attend(self, problem: object, places: Array, *args: Any) -> None:
-        q, _, _, gain, _, cosines, sines, keys, values, out = args[:10]
-        if len(places) == 1:
-            self.append(problem, places, *args)
-        start, end = max(int(places.min()) + 1 - self._window, 0), int(places.max()) + 1
-        k, v = (widen(x.reshape(self._cache)[:, None, start:end]) for x in (keys, values))
-        queries = self._prepared(self._q(q), gain, cosines, sines) * self._scale
-        scores = queries.reshape(len(k), -1, *queries.shape[1:]) @ k.mT
-        if len(places) > 1:
-            ages = places[:, None] - np.arange(start, end)
-            scores[..., (ages < 0) | (ages >= self._window)] = -math.inf
+    def attend(self, _: object, places: Array, *args: Any) -> None:
+        queries, end = self._appended(places, *args[:9]) * self._scale, int(places[0]) + 1
+        start = max(end - self._window, 0)
+        k, v = (widen(x.reshape(self._cache)[:, start:end]) for x in args[7:9])
+        scores = queries.reshape(len(k), -1, k.shape[-1]) @ k.mT
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        mixed = weights @ v / weights.sum(axis=-1, keepdims=True)
-        out[:] = mixed.reshape(queries.shape).swapaxes(0, 1).reshape(-1)
+        args[9][:] = (weights @ v / weights.sum(axis=-1, keepdims=True)).reshape(-1)
+
+    def _appended(self, places: Array, *args: Any) -> Array:
+        """Fills the cache, and gives the queries."""
+        q, k, v, q_gain, k_gain, cosines, sines, keys, values = args
+        places = np.minimum(places, self._cache[1] - 1)
+        keys.reshape(self._cache)[:, places] = self._prepared(self._k(k), k_gain, cosines, sines)
+        values.reshape(self._cache)[:, places] = self._v(v)
+        return self._prepared(self._q(q), q_gain, cosines, sines)
 
     def _prepared(self, x: Array, gain: Array | None, cosines: Array | None, sines: Array) -> Array:
         x = widen(x)

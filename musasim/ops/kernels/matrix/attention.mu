@@ -1,314 +1,178 @@
 // softmax(epilogue((q + q_bias) k^T)) v + v_bias, with the scores never leaving the multiprocessor.
 // A block takes QUERIES rows and goes through the keys KEYS at a time, keeping each row's largest
-// score and total weight so far. With TENSOR_CORES, a warp multiplies FRAGMENT_M of the rows.
-// With ASYNC_COPIES, the next keys and values arrive meanwhile.
+// score and total weight so far. With ASYNC_COPIES, the next keys and values arrive meanwhile.
+// `Gemms` does the two products. A team of threads works together on TEAM_ROWS of the rows.
 #include "matrix/epilogue.h"
-#include "matrix/copies.h"
+#include "matrix/attention_tiles.h"
+#if IN_REGISTERS
+#include "matrix/attention_registers.h"
+#elif TENSOR_CORES
+#include "matrix/attention_fragments.h"
+#else
+#include "matrix/attention_simt.h"
+#endif
 
-constexpr int LANES = THREADS / QUERIES;
-constexpr int PAD = 16 / sizeof(T);
-constexpr int HEAD_PITCH = HEAD + PAD, VALUE_PITCH = VALUE + PAD, WEIGHT_PITCH = KEYS + PAD;
-// The runs of scores, and of outputs, that each of a row's LANES threads has.
-constexpr int SCORE_RUNS = KEYS / LANES / RUN, OUT_RUNS = VALUE / LANES / OUT_RUN;
-
-struct Stage {
-    T keys[KEYS * HEAD_PITCH], values[KEYS * VALUE_PITCH];
-};
-
-DEVICE int own_row() { return threadIdx.x / LANES; }
-template <int LENGTH> DEVICE int own_column(int run) {
-    return (threadIdx.x % LANES + run * LANES) * LENGTH;
+// A score's weight, from how far it lies above the largest.
+DEVICE f32 weight_of(f32 x) {
+    return sizeof(T) == 2 ? quick_exp2(x * (SCALE * LOG2_E)) : expf(x * SCALE);
 }
 
-// The runs of a [LINES][WIDTH] tile that a thread moves: the same column in every STEPth line.
-// WIDTH is a multiple of 32 up to 128, and with 96 the threads of the last 32 columns rest.
-template <int LINES, int WIDTH, int COUNT> struct Share {
-    static constexpr int ACROSS = (WIDTH == 96 ? 128 : WIDTH) / COUNT, PITCH = WIDTH + PAD;
-    static constexpr int STEP = THREADS / ACROSS, TURNS = (LINES + STEP - 1) / STEP;
-    static DEVICE int column() { return threadIdx.x % ACROSS * COUNT; }
-    static DEVICE int line(int turn) { return threadIdx.x / ACROSS + turn * STEP; }
-    static DEVICE bool has(int turn) {
-        return (WIDTH != 96 || column() < WIDTH) && (LINES % STEP == 0 || line(turn) < LINES);
-    }
-    static DEVICE T* at(T* tile, int turn) {
-        return tile + (line(0) * PITCH + column()) + turn * STEP * PITCH;
-    }
-
-    // Stores read(line), with several loads in flight.
-    template <class Read> static DEVICE void load(T* tile, Read read) {
-        constexpr int TOGETHER = TURNS < 8 ? TURNS : 8;
-#pragma unroll 1
-        for (int turn = 0; turn < TURNS; turn += TOGETHER) {
-            Pack<T, COUNT> held[TOGETHER];
-            UNROLL for (int i = 0; i < TOGETHER; ++i) held[i] = read(line(turn + i));
-            UNROLL for (int i = 0; i < TOGETHER; ++i) {
-                if (has(turn + i)) store_pack(at(tile, turn + i), held[i]);
-            }
-        }
-    }
-};
-
-// One head's keys or values, whose rows are `step` apart. Past its edges a tile is zeros.
-template <int WIDTH, int COUNT, Access ACCESS> struct Rows {
-    typedef Share<KEYS, WIDTH, COUNT> Own;
-    const T* first;
-    Index step, stride, columns;
-
-    DEVICE void fetch(T* tile, Index key, Index keys) const {
-        const Index rows = WHOLE_HEADS || Own::column() < columns ? lesser(keys - key, KEYS) : 0;
-#if ASYNC_COPIES
-        const T* const from = first + ((key + Own::line(0)) * step + Own::column());
-        UNROLL for (int turn = 0; turn < Own::TURNS; ++turn) {
-            if (!Own::has(turn)) break;
-            const bool inside = turn * Own::STEP < rows - Own::line(0);
-            copy_if<COUNT>(inside, Own::at(tile, turn), from + turn * Own::STEP * step);
-        }
-#else
-        Own::load(tile, [&](Index line) {
-            const bool inside = line < rows && Own::column() < columns;
-            return load_run_if<COUNT, ACCESS>(inside, first, (key + line) * step, Own::column(),
-                                              stride);
-        });
-#endif
-    }
-};
-
-#if TENSOR_CORES
-
-#include "matrix/fragments.h"
-
-typedef Fragment<wmma::accumulator, f32> Sums;
-typedef Fragment<wmma::matrix_a, T, wmma::row_major> Left;
-template <class Order> using Right = Fragment<wmma::matrix_b, T, Order>;
-
-// The block's workspace first holds the queries. Then each warp's rows of it take turns at holding
-// the warp's scores, its weights and its outputs.
-struct Gemms {
-    static constexpr int KEY_STEP = FRAGMENT_N;
-    const int first_row = threadIdx.x / WARP_SIZE * FRAGMENT_M;
-    f32* const sums;
-    Left queries[HEAD / FRAGMENT_K];
-    Sums mixed[VALUE / FRAGMENT_N];
-
-    DEVICE Gemms(T* workspace) : sums(reinterpret_cast<f32*>(workspace) + first_row * SUMS_PITCH) {
-        UNROLL for (int k = 0; k < HEAD; k += FRAGMENT_K) {
-            const T* from = workspace + first_row * HEAD_PITCH + k;
-            load_operand(queries[k / FRAGMENT_K], from, HEAD_PITCH);
-        }
-        UNROLL for (auto& fragment : mixed) wmma::fill_fragment(fragment, 0.0f);
-    }
-
-    // Whether any of the warp's rows is from `first` to before `end`.
-    DEVICE bool has_work(Index first, Index end) const {
-        return first < first_row + FRAGMENT_M && first_row < end;
-    }
-    DEVICE f32* own_sums() const { return sums + own_row() % FRAGMENT_M * SUMS_PITCH; }
-    DEVICE T* weights() const { return reinterpret_cast<T*>(sums); }
-    DEVICE T* own_weights() const { return weights() + own_row() % FRAGMENT_M * WEIGHT_PITCH; }
-
-    DEVICE void make_scores(const Stage& stage, int reach) {
-        __syncwarp();
-        UNROLL for (int key = 0; key < KEYS; key += FRAGMENT_N) {
-            if (key >= reach) break;
-            Sums scores;
-            wmma::fill_fragment(scores, 0.0f);
-            UNROLL for (int k = 0; k < HEAD; k += FRAGMENT_K) {
-                Right<wmma::col_major> keys;
-                load_operand(keys, stage.keys + key * HEAD_PITCH + k, HEAD_PITCH);
-                wmma::mma_sync(scores, queries[k / FRAGMENT_K], keys, scores);
-            }
-            wmma::store_matrix_sync(sums + key, scores, SUMS_PITCH, wmma::mem_row_major);
-        }
-        __syncwarp();
-    }
-
-    DEVICE Pack<f32, RUN> scores(int run) const {
-        return load_pack<RUN>(own_sums() + own_column<RUN>(run));
-    }
-
-    // Which sums a thread holds is the vendor's secret, so the factors come as a fragment too.
-    DEVICE void rescale(f32 factor) {
-        __syncwarp();
-        UNROLL for (int run = 0; run < FRAGMENT_N / LANES / 4; ++run) {
-            store_pack(own_sums() + own_column<4>(run), repeated<f32, 4>(factor));
-        }
-        __syncwarp();
-        Sums factors;
-        wmma::load_matrix_sync(factors, sums, SUMS_PITCH, wmma::mem_row_major);
-        UNROLL for (auto& fragment : mixed) {
-            UNROLL for (int i = 0; i < Sums::num_elements; ++i) fragment.x[i] *= factors.x[i];
-        }
-    }
-
-    DEVICE void make_room_for_weights() { __syncwarp(); }
-
-    DEVICE void mix_values(const Stage& stage, int reach) {
-        __syncwarp();
-        UNROLL for (int key = 0; key < KEYS; key += FRAGMENT_K) {
-            if (key >= reach) break;
-            Left left;
-            load_operand(left, weights() + key, WEIGHT_PITCH);
-            UNROLL for (int j = 0; j < VALUE / FRAGMENT_N; ++j) {
-                Right<wmma::row_major> values;
-                load_operand(values, stage.values + key * VALUE_PITCH + j * FRAGMENT_N,
-                             VALUE_PITCH);
-                wmma::mma_sync(mixed[j], left, values, mixed[j]);
-            }
-        }
-    }
-
-    DEVICE void finish() {
-        __syncwarp();
-        UNROLL for (int j = 0; j < VALUE / FRAGMENT_N; ++j) {
-            wmma::store_matrix_sync(sums + j * FRAGMENT_N, mixed[j], SUMS_PITCH,
-                                    wmma::mem_row_major);
-        }
-        __syncwarp();
-    }
-
-    DEVICE Pack<f32, OUT_RUN> outputs(int run) const {
-        return load_pack<OUT_RUN>(own_sums() + own_column<OUT_RUN>(run));
-    }
-};
-
-#else
-
-// The block's workspace holds the queries, and after them the weights.
-struct Gemms {
-    static constexpr int KEY_STEP = KEYS;
-    T* const queries;
-    Pack<f32, RUN> dots[SCORE_RUNS];
-    Pack<f32, OUT_RUN> mixed[OUT_RUNS] = {};
-
-    DEVICE Gemms(T* workspace) : queries(workspace) {}
-
-    DEVICE bool has_work(Index, Index) const { return true; }
-    DEVICE T* own_weights() const {
-        return queries + QUERIES * HEAD_PITCH + own_row() * WEIGHT_PITCH;
-    }
-
-    DEVICE void make_scores(const Stage& stage, int) {
-        UNROLL for (auto& run : dots) run = repeated<f32, RUN>(0);
-#pragma unroll 2
-        for (int k = 0; k < HEAD; k += 4) {
-            const Pack<T, 4> query = load_pack<4>(queries + own_row() * HEAD_PITCH + k);
-            UNROLL for (int i = 0; i < SCORE_RUNS * RUN; ++i) {
-                const int line = own_column<RUN>(i / RUN) + i % RUN;
-                const Pack<T, 4> key = load_pack<4>(stage.keys + line * HEAD_PITCH + k);
-                UNROLL for (int j = 0; j < 4; ++j) dots[i / RUN].at[i % RUN] +=
-                    widen(query.at[j]) * widen(key.at[j]);
-            }
-        }
-    }
-
-    DEVICE Pack<f32, RUN> scores(int run) const { return dots[run]; }
-
-    DEVICE void rescale(f32 factor) {
-        UNROLL for (int i = 0; i < OUT_RUNS * OUT_RUN; ++i) mixed[i / OUT_RUN].at[i % OUT_RUN] *=
-            factor;
-    }
-
-    DEVICE void make_room_for_weights() {}
-
-    DEVICE void mix_values(const Stage& stage, int) {
-        __syncthreads();
-#pragma unroll 4
-        for (int key = 0; key < KEYS; ++key) {
-            const f32 weight = widen(own_weights()[key]);
-            UNROLL for (int run = 0; run < OUT_RUNS; ++run) {
-                const auto values =
-                    load_pack<OUT_RUN>(stage.values + key * VALUE_PITCH + own_column<OUT_RUN>(run));
-                UNROLL for (int i = 0; i < OUT_RUN; ++i) mixed[run].at[i] +=
-                    weight * widen(values.at[i]);
-            }
-        }
-    }
-
-    DEVICE void finish() {}
-    DEVICE Pack<f32, OUT_RUN> outputs(int run) const { return mixed[run]; }
-};
-
-#endif
-
-DEVICE f32 exponential_of(f32 x) { return sizeof(T) == 2 ? quick_exp2(x * LOG2_E) : expf(x); }
-
+// Bit i of BY_KEY says that mask i is the same for every query, so a thread's rows share its loads.
+#define MASK_ROW(i) rows[BY_KEY >> i & 1 ? 0 : r]
+#define MASK_LOAD(i, Of, ACCESS) \
+    masks.run##i = load_run<RUN, ACCESS>(operand##i, walks.operand##i, MASK_ROW(i), column);
 // For masks whose rows are not whole, aligned runs. Columns past `last` repeat it.
-#define OPERAND_LOAD_SINGLY(i, Of, ACCESS)                                    \
-    UNROLL for (int lane = 0; lane < RUN; ++lane) operands.run##i.at[lane] = \
-        load_run<1, ACCESS>(operand##i, walks.operand##i, row, lesser(column + lane, last)).at[0];
+#define MASK_LOAD_SINGLY(i, Of, ACCESS)                                                      \
+    UNROLL for (int lane = 0; lane < RUN; ++lane) masks.run##i.at[lane] = load_run<1, ACCESS>( \
+        operand##i, walks.operand##i, MASK_ROW(i), lesser(column + lane, last)).at[0];
 
-DEVICE Operands load_operands_singly(Index row, Index column, Index last, EPILOGUE_PARAMETERS) {
-    Operands operands;
-    OPERANDS(OPERAND_LOAD_SINGLY)
-    return operands;
+DEVICE Operands load_masks(const Index* rows, int r, Index column, EPILOGUE_PARAMETERS) {
+    Operands masks;
+    OPERANDS(MASK_LOAD)
+    return masks;
 }
+
+DEVICE Operands load_masks_singly(const Index* rows, int r, Index column, Index last,
+                                  EPILOGUE_PARAMETERS) {
+    Operands masks;
+    OPERANDS(MASK_LOAD_SINGLY)
+    return masks;
+}
+
+// The keys that the block's rows see: of all `keys`, the last `window` up to `lead` after the row.
+struct Band {
+    Index keys, lead, window;
+    DEVICE Index start(int row) const { return WINDOWED ? row + lead + 1 - window : 0; }
+    DEVICE Index end(int row) const { return lesser(row + lead + 1, keys); }
+};
 
 struct Softmax {
-    f32 largest = Limits<f32>::lowest(), total = 0;
+    f32 largest[ROWS], total[ROWS] = {};
 
-    // Takes in the keys from `key` on. Without RAGGED, they fill the stage and masks come in runs.
+    DEVICE Softmax() { UNROLL for (f32& x : largest) x = Limits<f32>::lowest(); }
+
+    // A row may be masked whole so far, and yet have a score to come.
+    DEVICE f32 base(int r) const { return largest[r] == Limits<f32>::lowest() ? 0 : largest[r]; }
+
+    // Returns the factor that the row's sums so far are due.
+    DEVICE f32 raise(int r, f32 score) {
+        const f32 before = largest[r];
+        largest[r] = fmaxf(before, score);
+        const f32 factor = weight_of(before - base(r));
+        total[r] *= factor;
+        return factor;
+    }
+
+    // Takes in the team's keys from `key` on. Without RAGGED, every row sees them all, and masks
+    // come in runs.
     template <bool RAGGED>
-    DEVICE void advance(Gemms& gemms, const Stage& stage, const Problem& problem, Index row,
-                        Index key, EPILOGUE_PARAMETERS) {
-        const f32 nothing = Limits<f32>::lowest(), largest_before = largest;
-        const int keys = RAGGED ? lesser(problem.keys - key, KEYS) : KEYS;
+    DEVICE void advance(Gemms& gemms, const Stage& stage, const Band& band, const Index* rows,
+                        Index key, bool masks_in_runs, EPILOGUE_PARAMETERS) {
+        const Index team_end = band.end(gemms.first_row + Gemms::TEAM_ROWS - 1);
+        const int keys = RAGGED ? lesser(team_end - key, SLICE_KEYS) : SLICE_KEYS;
         const int reach = (keys + Gemms::KEY_STEP - 1) / Gemms::KEY_STEP * Gemms::KEY_STEP;
         gemms.make_scores(stage, reach);
 
-        Pack<f32, RUN> scores[SCORE_RUNS];
-        if (!RAGGED || problem.masks_in_runs) {
-            UNROLL for (int run = 0; run < SCORE_RUNS; ++run) {
-                const Index column = key + lesser(own_column<RUN>(run), (keys - 1) / RUN * RUN);
-                scores[run] = apply_epilogue(gemms.scores(run),
-                                             load_operands(row, column, EPILOGUE_ARGUMENTS));
+        Pack<f32, RUN> scores[ROWS][SCORE_RUNS];
+        if (!RAGGED || masks_in_runs) {
+            UNROLL for (int i = 0; i < ROWS * SCORE_RUNS; ++i) {
+                const int r = i % ROWS, run = i / ROWS, own = own_column<RUN>(run);
+                const Index column = key + (RAGGED ? lesser(own, (keys - 1) / RUN * RUN) : own);
+                scores[r][run] = apply_epilogue(gemms.scores(r, run),
+                                                load_masks(rows, r, column, EPILOGUE_ARGUMENTS));
             }
         } else {
-            UNROLL for (int run = 0; run < SCORE_RUNS; ++run) {
-                const Operands operands = load_operands_singly(
-                    row, key + own_column<RUN>(run), problem.keys - 1, EPILOGUE_ARGUMENTS);
-                scores[run] = apply_epilogue(gemms.scores(run), operands);
+            UNROLL for (int i = 0; i < ROWS * SCORE_RUNS; ++i) {
+                const int r = i % ROWS, run = i / ROWS;
+                const Operands masks = load_masks_singly(rows, r, key + own_column<RUN>(run),
+                                                         band.keys - 1, EPILOGUE_ARGUMENTS);
+                scores[r][run] = apply_epilogue(gemms.scores(r, run), masks);
             }
         }
-        const int own_keys = keys - own_column<RUN>(0);
-        UNROLL for (int i = 0; i < SCORE_RUNS * RUN; ++i) {
-            f32& score = scores[i / RUN].at[i % RUN];
-            if (RAGGED && i / RUN * LANES * RUN + i % RUN >= own_keys) score = nothing;
-            largest = fmaxf(largest, score);
+        f32 factors[ROWS];
+        UNROLL for (int r = 0; r < ROWS; ++r) {
+            const Index own_key = key + own_column<RUN>(0);
+            const Index start = band.start(gemms.own_row(r)) - own_key;
+            const Index end = band.end(gemms.own_row(r)) - own_key;
+            f32 most = Limits<f32>::lowest();
+            UNROLL for (int i = 0; i < SCORE_RUNS * RUN; ++i) {
+                f32& score = scores[r][i / RUN].at[i % RUN];
+                const int at = i / RUN * LANES * RUN + i % RUN;
+                const bool is_hidden = at >= end || (WINDOWED && at < start);
+                if (RAGGED && is_hidden) score = Limits<f32>::lowest();
+                most = i ? fmaxf(most, score) : score;
+            }
+            UNROLL for (int apart = 1; apart < LANES; apart *= 2) {
+                most = fmaxf(most, __shfl_xor_sync(~0u, most, apart));
+            }
+            factors[r] = raise(r, most);
         }
-        UNROLL for (int apart = 1; apart < LANES; apart *= 2) {
-            largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, apart));
-        }
-        // A row may be masked whole so far, and yet have a score to come.
-        const f32 base = largest == nothing ? 0 : largest;
-        const f32 factor = exponential_of(largest_before - base);
-        total *= factor;
-        if (key) gemms.rescale(factor);
-        gemms.make_room_for_weights();
+        gemms.rescale(factors);
         UNROLL for (int run = 0; run < SCORE_RUNS; ++run) {
             if (run * LANES * RUN >= reach) break;
-            Pack<T, RUN> weights;
-            UNROLL for (int i = 0; i < RUN; ++i) {
-                const f32 weight = exponential_of(scores[run].at[i] - base);
-                total += weight;
-                weights.at[i] = convert<T>(weight);
+            UNROLL for (int r = 0; r < ROWS; ++r) {
+                Pack<f32, RUN> weights;
+                UNROLL for (int i = 0; i < RUN; ++i) {
+                    weights.at[i] = weight_of(scores[r][run].at[i] - base(r));
+                    total[r] += weights.at[i];
+                }
+                gemms.set_weights(r, run, weights);
             }
-            store_pack(gemms.own_weights() + own_column<RUN>(run), weights);
         }
         gemms.mix_values(stage, reach);
     }
+
+#if SLICES > 1
+    // The first slice's threads take in the sums of their likes in the others.
+    DEVICE void join_slices(Gemms& gemms, f32* shared) {
+        constexpr int APART = Gemms::SLICE_THREADS, SUMS = VALUE / LANES;
+        const auto place = [&](int slice, int r) {
+            return shared + (((slice - 1) * ROWS + r) * (SUMS + 2) * APART + threadIdx.x % APART);
+        };
+        __syncthreads();
+        UNROLL for (int r = 0; r < ROWS && gemms.first_key; ++r) {
+            f32* const to = place(threadIdx.x / APART, r);
+            UNROLL for (int i = 0; i < SUMS; ++i) to[i * APART] = gemms.mixed[r][i];
+            to[SUMS * APART] = largest[r], to[(SUMS + 1) * APART] = total[r];
+        }
+        __syncthreads();
+        if (gemms.first_key) return;
+        UNROLL for (int i = 0; i < (SLICES - 1) * ROWS; ++i) {
+            const int r = i % ROWS;
+            const f32* const from = place(1 + i / ROWS, r);
+            const f32 factor = raise(r, from[SUMS * APART]);
+            const f32 weight = weight_of(from[SUMS * APART] - base(r));
+            total[r] += weight * from[(SUMS + 1) * APART];
+            UNROLL for (int j = 0; j < SUMS; ++j) {
+                gemms.mixed[r][j] = gemms.mixed[r][j] * factor + weight * from[j * APART];
+            }
+        }
+    }
+#endif
 };
 
+// With PLACED, the first query stands at *place among the keys, and later keys are not read.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     fused_attention(const Problem problem, const T* __restrict__ q, const T* __restrict__ k,
                     const T* __restrict__ v, const f32* __restrict__ q_bias,
-                    const f32* __restrict__ v_bias, EPILOGUE_PARAMETERS) {
+                    const f32* __restrict__ v_bias, const i64* __restrict__ place,
+                    EPILOGUE_PARAMETERS) {
     extern __shared__ __align__(128) u8 shared[];
     T* const workspace = reinterpret_cast<T*>(shared);
     Stage* const stages = reinterpret_cast<Stage*>(shared + WORKSPACE_BYTES);
-    Index batch = blockIdx.x;
-    const Index first = split_off(batch, problem.tiles) * QUERIES;
-    const Index rows = problem.queries - first, first_row = batch * problem.queries + first;
-    const Index row = first_row + lesser(own_row(), rows - 1);
+    // The last causal tiles see the most keys, so they start first.
+    Index batch = blockIdx.x, tile = blockIdx.x;
+    if (problem.lead < problem.keys) {
+        batch = split_off(tile, problem.batches);
+        tile = problem.tiles.value - 1 - tile;
+    } else {
+        tile = split_off(batch, problem.tiles);
+    }
+    const Index first = tile * QUERIES, first_row = batch * problem.queries + first;
+    const Index queries = lesser(problem.queries - first, QUERIES);
+    const Index lead = PLACED ? minimum<i64>(*place, problem.keys) : problem.lead;
+    const Band band = {problem.keys, first + lead, problem.window};
+    const Index start = maximum<Index>(band.start(0), 0) / KEYS * KEYS, end = band.end(queries - 1);
 
     const Rows<HEAD, K_RUN, K_ACCESS> keys = {k + row_offset(problem.k, batch * problem.keys),
                                               problem.k_step, column_stride(problem.k),
@@ -317,73 +181,88 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
                                                  problem.v_step, column_stride(problem.v),
                                                  problem.value};
     const auto fetch = [&](Stage& stage, Index key) {
-        keys.fetch(stage.keys, key, problem.keys);
-        values.fetch(stage.values, key, problem.keys);
+        keys.fetch(stage.keys, key, end);
+        values.fetch(stage.values, key, end);
         end_copy_group();
     };
-    if (ASYNC_COPIES) fetch(stages[0], 0);
+    if (ASYNC_COPIES) fetch(stages[0], start);
 
     // Lines past the last query repeat it, so that no load waits behind a branch.
     typedef Share<QUERIES, HEAD, Q_RUN> Queries;
     const Index q_first = row_offset(problem.q, first_row), q_column = Queries::column();
-    const bool in_head = (WHOLE_HEADS && HEAD != 96) || q_column < problem.head;
+    const bool in_head = (WHOLE_HEADS && HEAD == Queries::SPAN) || q_column < problem.head;
     const auto shift = load_run_if<Q_RUN, PACKED>(
         BIASES && in_head, q_bias, row_offset(problem.q_bias, first_row), q_column, 1);
     Queries::load(workspace, [&](Index line) {
-        const Index offset = q_first + lesser(line, rows - 1) * problem.q_step;
+        const Index offset = q_first + lesser(line, queries - 1) * problem.q_step;
         auto run =
             load_run_if<Q_RUN, Q_ACCESS>(in_head, q, offset, q_column, column_stride(problem.q));
         UNROLL for (int i = 0; i < Q_RUN * BIASES; ++i) run.at[i] =
             convert<T>(widen(run.at[i]) + shift.at[i]);
         return run;
     });
+    if (ASYNC_COPIES && start + KEYS < end) fetch(stages[1], start + KEYS);
     __syncthreads();
 
     Gemms gemms(workspace);
     Softmax softmax;
+    Index rows[ROWS];
+    UNROLL for (int r = 0; r < ROWS; ++r) {
+        rows[r] = first_row + lesser(gemms.own_row(r), queries - 1);
+    }
+    const int top = gemms.first_row, bottom = top + Gemms::TEAM_ROWS - 1;
+    const bool masks_in_runs = !MASKED || problem.masks_in_runs;
     int turn = 0;
-    // No query sees a key more than `lead` places after its own, so later ones are left out.
-    const Index seen = lesser(first + QUERIES + problem.lead, problem.keys);
-    for (Index key = 0; key < seen; key += KEYS, turn ^= ASYNC_COPIES) {
-        await_copies<0>();
+    for (Index step = start; step < end; step += KEYS, turn ^= ASYNC_COPIES) {
+        if (step == start && step + KEYS < end) await_copies<1>();
+        else await_copies<0>();
         __syncthreads();
         if (!ASYNC_COPIES) {
-            fetch(stages[0], key);
+            fetch(stages[0], step);
             __syncthreads();
-        } else if (key + KEYS < seen) {
-            fetch(stages[turn ^ 1], key + KEYS);
+        } else if (step != start && step + KEYS < end) {
+            fetch(stages[turn ^ 1], step + KEYS);
         }
-        if (!gemms.has_work(key - problem.lead - first, rows)) continue;
-        if (problem.masks_in_runs && key + KEYS <= problem.keys) {
-            softmax.advance<false>(gemms, stages[turn], problem, row, key, EPILOGUE_ARGUMENTS);
+        const Index key = step + gemms.first_key, next = key + SLICE_KEYS;
+        if (top >= queries || key >= band.end(bottom) || next <= band.start(top)) continue;
+        if (masks_in_runs && key >= band.start(bottom) && next <= band.end(top)) {
+            softmax.advance<false>(gemms, stages[turn], band, rows, key, true, EPILOGUE_ARGUMENTS);
         } else {
-            softmax.advance<true>(gemms, stages[turn], problem, row, key, EPILOGUE_ARGUMENTS);
+            softmax.advance<true>(gemms, stages[turn], band, rows, key, masks_in_runs,
+                                  EPILOGUE_ARGUMENTS);
         }
     }
+#if SLICES > 1
+    softmax.join_slices(gemms, reinterpret_cast<f32*>(shared));
+    if (gemms.first_key) return;
+#endif
 
     Pack<f32, OUT_RUN> biases[OUT_RUNS];
     UNROLL for (int run = 0; run < OUT_RUNS; ++run) {
-        const int column = own_column<OUT_RUN>(run);
+        const int column = gemms.out_column(run);
         const bool inside = BIASES && (WHOLE_HEADS || column < problem.value);
         const Index offset = row_offset(problem.v_bias, first_row);
         biases[run] = load_run_if<OUT_RUN, PACKED>(inside, v_bias, offset, column, 1);
     }
     gemms.finish();
-    f32 total = softmax.total;
-    UNROLL for (int apart = 1; apart < LANES; apart *= 2) total +=
-        __shfl_xor_sync(~0u, total, apart);
-    if (own_row() >= rows) return;
-    const bool is_zero = NAN_AS_ZERO && !(total > 0);
-    const f32 share = sizeof(T) == 2 ? __fdividef(1, total) : 1 / total;
-    UNROLL for (int run = 0; run < OUT_RUNS; ++run) {
-        const int column = own_column<OUT_RUN>(run);
-        if (!WHOLE_HEADS && column >= problem.value) break;
-        const Pack<f32, OUT_RUN> sums = gemms.outputs(run);
-        Pack<Out, OUT_RUN> results;
-        UNROLL for (int i = 0; i < OUT_RUN; ++i) {
-            const f32 mixed = sums.at[i] * share;
-            results.at[i] = convert<Out>(is_zero ? 0 : BIASES ? mixed + biases[run].at[i] : mixed);
+    UNROLL for (f32& total : softmax.total) {
+        UNROLL for (int apart = 1; apart < LANES; apart *= 2) total +=
+            __shfl_xor_sync(~0u, total, apart);
+    }
+    UNROLL for (int r = 0; r < ROWS; ++r) {
+        if (gemms.own_row(r) >= queries) break;
+        const f32 total = softmax.total[r];
+        const bool is_zero = NAN_AS_ZERO && !(total > 0);
+        const f32 share = sizeof(T) == 2 ? __fdividef(1, total) : 1 / total;
+        UNROLL for (int run = 0; run < OUT_RUNS; ++run) {
+            const int column = gemms.out_column(run);
+            if (!WHOLE_HEADS && column >= problem.value) break;
+            Pack<f32, OUT_RUN> sums = gemms.outputs(r, run);
+            UNROLL for (int i = 0; i < OUT_RUN; ++i) {
+                const f32 mixed = sums.at[i] * share;
+                sums.at[i] = is_zero ? 0 : BIASES ? mixed + biases[run].at[i] : mixed;
+            }
+            store_run<OUT_ACCESS>(out, walks.out, rows[r], column, converted<Out>(sums));
         }
-        store_run<OUT_ACCESS>(out, walks.out, row, column, results);
     }
 }

@@ -44,7 +44,7 @@ def launch(
     finish: BoundEpilogue,
     sums: DType,
     compute: Callable[[Sequence[Array | None], Sequence[Array | None]], Array],
-    cost: Cost,
+    cost: Cost | Callable[..., Cost],
     largest_index: int,
     grid: int,
     block: int,
