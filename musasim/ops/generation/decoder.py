@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from numbers import Real
 from typing import NamedTuple
 
 import numpy as np
@@ -45,10 +46,14 @@ class Sampling:
     def __post_init__(self) -> None:
         require_range("top-k", self.top_k, 0, 2**31 - 1)
         require_range("the seed", self.seed, 0, 2**64 - 1)
-        if self.temperature != 0 and not 1e-6 <= self.temperature <= 1e6:
-            raise UsageError(f"the temperature is 0, or 1e-6 to 1e6, not {self.temperature}")
-        if not 1e-6 <= self.top_p <= 1:
-            raise UsageError(f"top-p is from 1e-6 to 1, not {self.top_p}")
+        if self.temperature != 0 and not _is_within(self.temperature, 1e-6, 1e6):
+            raise UsageError(f"the temperature is 0, or 1e-6 to 1e6, not {self.temperature!r}")
+        if not _is_within(self.top_p, 1e-6, 1):
+            raise UsageError(f"top-p is from 1e-6 to 1, not {self.top_p!r}")
+
+
+def _is_within(value: object, low: float, high: float) -> bool:
+    return isinstance(value, Real) and low <= float(value) <= high
 
 
 class Token(NamedTuple):

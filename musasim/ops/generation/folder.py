@@ -12,13 +12,20 @@ from musasim.interface.errors import UsageError
 from musasim.ops.graph import Graph
 from musasim.ops.readers import read_model
 from musasim.ops.readers.external import ModelFiles
-from musasim.ops.readers.hub.config import Count, read_json
+from musasim.ops.readers.hub.config import MAX_COUNT, Count, read_json
 
 _DEFAULT_LENGTH = 2048
 
 
 class _File(msgspec.Struct):
     filename: str | None = None
+
+
+class _Scaling(msgspec.Struct):
+    rope_type: str | None = None
+    type: str | None = None
+    factor: float | None = None
+    original_max_position_embeddings: Count | None = None
 
 
 class _Settings(msgspec.Struct):
@@ -28,7 +35,19 @@ class _Settings(msgspec.Struct):
     max_position_embeddings: Count | None = None
     n_positions: Count | None = None
     context_length: Count | None = None
+    rope_scaling: _Scaling | None = None
+    rope_parameters: _Scaling | None = None
     decoder: _File | None = None
+
+    @property
+    def max_length(self) -> int | None:
+        """Qwen's models are told to use YaRN by a config that keeps the length they trained at."""
+        length = self.context_length or self.max_position_embeddings or self.n_positions
+        rope = self.rope_scaling or self.rope_parameters
+        if not length or not rope or (rope.rope_type or rope.type) != "yarn":
+            return length
+        stretched = (rope.factor or 1) * (rope.original_max_position_embeddings or length)
+        return max(length, int(min(stretched, MAX_COUNT)))
 
 
 class _GenaiConfig(msgspec.Struct):
@@ -47,6 +66,8 @@ def read_folder(source: str | os.PathLike[str]) -> Folder:
     # It brings ONNX, which every user of an operator would otherwise load.
     from musasim.ops.readers.folder import read_model_folder
 
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(f"a language model is the path of a folder or a file, not {source!r}")
     given = Path(source)
     if not os.path.exists(given):  # noqa: PTH110 - this one never raises
         raise UsageError(f"{given} does not exist; `hf download NAME` fetches a model's folder")
@@ -60,11 +81,10 @@ def read_folder(source: str | os.PathLike[str]) -> Folder:
         settings.insert(0, model := read_json(genai, _GenaiConfig).model)
         if model.decoder and model.decoder.filename:
             ModelFiles(genai).external(onnx_name := model.decoder.filename)
-    lengths = (s.context_length or s.max_position_embeddings or s.n_positions for s in settings)
     ends = next((s.eos_token_id for s in settings if s.eos_token_id is not None), [])
     return Folder(
         path,
         read_model_folder(path, onnx_name) if given == path else read_model(given),
-        next(filter(None, lengths), _DEFAULT_LENGTH),
+        next(filter(None, (s.max_length for s in settings)), _DEFAULT_LENGTH),
         frozenset(ends if isinstance(ends, list) else [ends]),
     )

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
 from tokenizers import Tokenizer
 
 from musasim import outputs
@@ -65,6 +66,8 @@ class LanguageModel(Resource):
     ) -> None:
         require_type("the first argument", rank, Rank, "get one from musasim.open()")
         require_choice("precision", precision, PRECISIONS)
+        if device is not None:
+            require_type("device", device, Device, "get one from rank.device()")
         if rank.timing_only:
             raise UsageError("generating needs values; for times alone, use `musasim plan serve`")
         self._folder = folder = read_folder(source)
@@ -143,7 +146,7 @@ class LanguageModel(Resource):
     def encode(self, prompt: Prompt, *, chat: bool = True) -> list[int]:
         """The ids that `generate` gives the model for this prompt."""
         # Bytes would pass for token ids.
-        is_list = hasattr(prompt, "__iter__") and not isinstance(prompt, bytes | bytearray)
+        is_list = np.iterable(prompt) and not isinstance(prompt, bytes | bytearray)
         parts: list[Any] = list(prompt) if is_list else [None]
         if isinstance(prompt, str):
             if chat and self._template.exists:

@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 import musasim
 from musasim import ops
 from musasim.ops.generation import decoder
+from musasim.ops.readers.hub.config import read_config
 from tests.ops.generation import tiny_models as tiny
 from tests.ops.generation.tiny_models import Genai, Optimum, greedy_by_onnxruntime, write_folder
 from tests.ops.onnx_builder import cosine
@@ -88,6 +89,34 @@ def test_a_longer_text_gets_a_larger_cache(rank, folder, model, monkeypatch):
         assert growing.generate([1], max_new_tokens=1).kv_cache_bytes > 2 * small.kv_cache_bytes
 
 
+def test_yarn_lengthens_the_text_that_a_model_takes(simulated, tmp_path):
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 50}
+    folder = write_folder(tmp_path, max_position_embeddings=50, rope_scaling=yarn)
+    with pytest.raises(musasim.UsageError, match="limit of 200; ask for at most 60"):
+        tokens(ops.LanguageModel(simulated, folder), count=61)
+
+
+def test_mistral_has_a_window_unless_its_config_says_null(tmp_path):
+    for given, window in ({}, 4096), ({"sliding_window": None}, 0):
+        folder = write_folder(tmp_path, model_type="mistral", **given)
+        assert read_config(folder / "config.json").window(0) == window
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda rank, model, _: model.generate("a", temperature="1"), "temperature"),
+        (lambda rank, model, _: model.generate("a", top_p=None), "top-p"),
+        (lambda rank, model, _: model.generate(np.array(3)), "a prompt is"),
+        (lambda rank, *_: ops.LanguageModel(rank, None), "the path of a folder"),
+        (lambda rank, _, folder: ops.LanguageModel(rank, folder, device=1), "rank.device"),
+    ],
+)
+def test_arguments_of_the_wrong_type(rank, model, folder, call, message):
+    with pytest.raises(musasim.UsageError, match=message):
+        call(rank, model, folder)
+
+
 def test_a_simulated_token_is_slower_after_a_long_prompt(simulated, folder):
     model = ops.LanguageModel(simulated, folder)
     short, long = (model.generate(PROMPT[:n], max_new_tokens=3, ignore_eos=True) for n in (2, 290))
@@ -147,6 +176,7 @@ SHORTER = {"original_max_position_embeddings": 75}
 FAMILIES = {
     "llama 3": {"rope_scaling": LLAMA3 | SHORTER, "tie_word_embeddings": False},
     "biased llama": {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"},
+    "narrow heads": {"head_dim": 6},
     "linear rope": {"rope_scaling": {"type": "linear", "factor": 2.0}, "rope_theta": 500.0},
     "mistral": {"model_type": "mistral", "sliding_window": 17},
     "qwen2": {"model_type": "qwen2", "rope_scaling": {"type": "yarn", "factor": 4.0} | SHORTER},

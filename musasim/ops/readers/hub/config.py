@@ -14,9 +14,10 @@ from musasim.interface.errors import UnsupportedError, UsageError
 from musasim.ops.dtypes import FLOAT32, Array
 
 MAX_JSON_BYTES = 64 << 20
+MAX_COUNT = 2**24
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 Content = TypeVar("Content")
-Count = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
+Count = Annotated[int, msgspec.Meta(ge=1, le=MAX_COUNT)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
@@ -65,7 +66,7 @@ class Config(_Kind, kw_only=True):
     rope_theta: Positive = 10000
     rope_scaling: Rope | None = None
     rope_parameters: Rope | None = None
-    sliding_window: Count | None = None
+    sliding_window: Count | None = 4096
     use_sliding_window: bool = False
     max_window_layers: int = 28
     layer_types: list[str] | None = None
