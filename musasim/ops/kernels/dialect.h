@@ -142,6 +142,25 @@ template <int Count, class Of> DEVICE void store_pack(Of* to, const Pack<Of, Cou
     *reinterpret_cast<Bits*>(to) = bit_cast<Bits>(pack);
 }
 
+// For small weights, which the cache should keep from one run of a model to the next.
+template <int Count, class Of> DEVICE Pack<Of, Count> load_lasting(const Of* from) {
+#if !defined(__MUSACC__) && !defined(__MUSA__) && __CUDA_ARCH__ >= 800
+    if constexpr (sizeof(Of) * Count % 16 == 0) {
+        Pack<u32, sizeof(Of) * Count / 4> words;
+        u64 policy;
+        asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+#pragma unroll
+        for (int w = 0; w < sizeof words / 4; w += 4)
+            asm("ld.global.nc.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+                : "=r"(words.at[w]), "=r"(words.at[w + 1]), "=r"(words.at[w + 2]),
+                  "=r"(words.at[w + 3])
+                : "l"((const u32*)from + w), "l"(policy));
+        return bit_cast<Pack<Of, Count>>(words);
+    }
+#endif
+    return load_pack<Count>(from);
+}
+
 // A divisor with its reciprocal, as layout.divisor makes it. `n` must not be negative.
 struct Divisor {
     i64 value;

@@ -1,26 +1,19 @@
 // A lane's share of a line, for kernels that pass over it several times. With HELD packs a lane it
 // is read once, into registers; with HELD 0, for lines too long for that, again on every pass.
+// The first FULL packs of every lane lie inside the line.
 
 #include "lines.h"
 
 typedef Pack<Wide, PACK> Values;
 
-template <class From> DEVICE Values load_widened(const From* from) {
-    const Pack<From, PACK> pack = load_pack<PACK>(from);
-    Values values;
+template <class To, class From> DEVICE Pack<To, PACK> converted(const Pack<From, PACK>& pack) {
+    Pack<To, PACK> result;
 #pragma unroll
-    for (int e = 0; e < PACK; e++) values.at[e] = convert<Wide>(pack.at[e]);
-    return values;
+    for (int e = 0; e < PACK; e++) result.at[e] = convert<To>(pack.at[e]);
+    return result;
 }
 
-template <class To> DEVICE void store_narrowed(To* to, const Values& values) {
-    Pack<To, PACK> pack;
-#pragma unroll
-    for (int e = 0; e < PACK; e++) pack.at[e] = convert<To>(values.at[e]);
-    store_pack(to, pack);
-}
-
-// read(offset) gives a pack of the array. `loose` is the value at team.loose, where there is one.
+// read(i) gives the pack at place i of the line. `loose` is the value at team.loose, if any.
 template <class Read> struct Share {
     const Team& team;
     Read read;
@@ -29,32 +22,31 @@ template <class Read> struct Share {
 
     DEVICE Share(const Team& team, Read read, Wide loose = 0)
         : team(team), read(read), loose(loose) {
-        // Packs past the end read the last one, so that no load waits behind a branch.
-        const Index last = maximum<Index>(team.end - PACK, 0);
 #pragma unroll
-        for (int h = 0; h < HELD; h++)
-            held[h] = read(team.start + minimum(place(h), last) * team.stride);
+        for (int h = 0; h < HELD; h++) held[h] = read(readable(h));
     }
 
-    DEVICE Index place(Index h) const { return team.begin + (h * team.lanes + team.lane) * PACK; }
+    DEVICE Index place(int h) const { return team.begin + (h * team.lanes + team.lane) * PACK; }
+    DEVICE bool has(int h) const { return h < FULL || place(h) < team.end; }
+    // A pack past the end stands for the first, so that no load waits behind a branch.
+    DEVICE Index readable(int h) const { return has(h) ? place(h) : team.begin; }
 
-    // Calls visit(values, their place in the line). Only with HELD is what it does to them kept.
+    // Calls visit(values, their place in the line, their number among those held). Only with HELD
+    // is what it does to them kept.
     template <class Visit> DEVICE void each_pack(Visit visit) {
 #if HELD
 #pragma unroll
         for (int h = 0; h < HELD; h++)
-            if (place(h) < team.end) visit(held[h], place(h));
+            if (has(h)) visit(held[h], place(h), h);
 #else
-        for_each_load(
-            place(0), team.end, team.lanes * PACK,
-            [&](Index i) { return read(team.start + i * team.stride); },
-            [&](Values values, Index i) { visit(values, i); });
+        for_each_load(place(0), team.end, team.lanes * PACK, read,
+                      [&](Values values, Index i) { visit(values, i, 0); });
 #endif
     }
 
     // Likewise visit(value), for the loose one too.
     template <class Visit> DEVICE void each(Visit visit) {
-        each_pack([&](Values& values, Index) {
+        each_pack([&](Values& values, Index, int) {
 #pragma unroll
             for (Wide& value : values.at) visit(value);
         });

@@ -175,10 +175,10 @@ def pack_size(tensors: Sequence[Tensor | None], *extents: int) -> int:
 
 
 def unroll_for(properties: DeviceProperties, packs: int, pack_bytes: int) -> int:
-    """The packs that a thread loads at once: enough to keep the memory busy, if the GPU is full."""
-    unroll = max(1, min(BYTES_IN_FLIGHT // pack_bytes, MAX_LOADS_IN_FLIGHT))
-    resident = properties.processors * properties.threads_per_processor
-    return unroll if packs >= unroll * resident else 1
+    """The packs that a thread loads at once: enough to keep the memory busy, and the GPU full."""
+    waves = packs // (properties.processors * properties.threads_per_processor)
+    most = min(BYTES_IN_FLIGHT // pack_bytes, MAX_LOADS_IN_FLIGHT, waves)
+    return 1 << max(most.bit_length() - 1, 0)
 
 
 def grid_for(properties: DeviceProperties, count: int, per_block: int = THREADS) -> int:

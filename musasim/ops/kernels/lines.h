@@ -1,7 +1,8 @@
 // Teams of threads that each work along one line of an [outer, length, inner] array, or along one
 // part of it. lines.py makes the `Lines` and shapes the block. Along rows (inner 1) a team's lanes
 // are neighbouring threads; along columns, neighbours are in different teams. Either way
-// neighbouring threads read neighbouring memory.
+// neighbouring threads read neighbouring memory. LANES, unless it is 0, is the size of every team;
+// lines are then whole, the grid has a team for each, and an idle team is given the first.
 
 struct Team {
     int lane, lanes;
@@ -12,6 +13,7 @@ struct Team {
     Index start, stride;  // the line's elements are x[start + i * stride]
     Index begin, end;  // this part's range of i
     Index loose;  // with RAGGED: the one i outside that range that falls to this lane, or -1
+    mutable int joins;  // made so far
 };
 
 DEVICE f32 inverse_root(f32 x) { return rsqrtf(x); }
@@ -19,12 +21,13 @@ DEVICE f64 inverse_root(f64 x) { return 1 / sqrt(x); }
 
 DEVICE int thread_number() { return threadIdx.y * blockDim.x + threadIdx.x; }
 
-// Rows of odd length start anywhere, so their range is narrowed to whole, aligned packs of RAGGED
-// elements. What is cut from both ends is handed out, an element to a lane.
+// Rows of odd length start anywhere, so their range is narrowed to whole packs of RAGGED elements
+// that start at a sector. It stops a pack short, so that `load_skewed` stays inside a row. What is
+// cut from both ends is handed out, an element to a lane.
 DEVICE void trim_to_packs(Team& team) {
     const Index length = team.end - team.begin;
-    const Index head = minimum<Index>(-(team.start + team.begin) & (RAGGED - 1), length);
-    const Index tail = (length - head) & (RAGGED - 1);
+    const Index head = minimum<Index>(-(team.start + team.begin) & (2 * RAGGED - 1), length);
+    const Index tail = minimum<Index>(((length - head) & (RAGGED - 1)) + RAGGED, length - head);
     team.begin += head;
     team.end -= tail;
     const Index from = team.lane < head ? team.begin : team.end;
@@ -36,21 +39,24 @@ template <int Across, class Work> DEVICE void for_each_line(const Lines& lines, 
     const Index teams = ROWS ? blockDim.y : blockDim.x, count = Index(lines.count / Across);
     Team team;
     team.lane = ROWS ? threadIdx.x : threadIdx.y;
-    team.lanes = ROWS ? blockDim.x : blockDim.y;
+    team.lanes = LANES ? LANES : ROWS ? blockDim.x : blockDim.y;
     team.gap = ROWS ? 1 : blockDim.x;
     team.loose = -1;
+    team.joins = 0;
     team.stride = ROWS ? 1 : Index(lines.inner.value);
     for (Index first = blockIdx.x * teams; first < count; first += gridDim.x * teams) {
         const Index mine = first + (ROWS ? threadIdx.y : threadIdx.x);
         team.active = mine < count;
         team.outer = team.number = team.active ? mine * Across : 0;
         team.inner = ROWS ? 0 : split_off(team.outer, lines.inner);
-        team.part = split_off(team.outer, lines.parts);
+        team.part = LANES ? 0 : split_off(team.outer, lines.parts);
         team.start = team.outer * Index(lines.length) * team.stride + team.inner;
         team.begin = team.part * Index(lines.span);
-        team.end = team.active ? minimum(team.begin + Index(lines.span), Index(lines.length)) : 0;
+        team.end = Index(lines.length);
+        if (!LANES) team.end = team.active ? minimum(team.begin + Index(lines.span), team.end) : 0;
         if (RAGGED) trim_to_packs(team);
         work(team);
+        if (LANES) break;
     }
 }
 
@@ -92,17 +98,22 @@ template <class Of, class Join> DEVICE Of join_in_warp(Of value, int lanes, Join
 
 // Gives every lane the join of its team's values. Every thread of the block must call it.
 template <class Of, class Join> DEVICE Of join_lanes(const Team& team, Of value, Join join) {
-    const int thread = thread_number(), leader = thread - team.lane * team.gap;
+    const u32 thread = thread_number(), leader = thread - team.lane * team.gap;
     // How far a shuffle reaches in a wider warp is not documented, so those use shared memory.
 #if ROWS && WARP_SIZE == 32
-    __shared__ Of warps[THREADS / WARP_SIZE];
     value = join_in_warp(value, team.lanes, join);
     if (team.lanes <= WARP_SIZE) return value;
+    // Joins take turns at two arrays, so that one barrier serves each.
+    __shared__ Of arrays[2][THREADS / WARP_SIZE];
+    Of* const warps = arrays[team.joins++ & 1] + leader / WARP_SIZE;
+    if (team.lane % WARP_SIZE == 0) warps[team.lane / WARP_SIZE] = value;
+    __syncthreads();
     const int count = team.lanes / WARP_SIZE;
-    __syncthreads();
-    if (thread % WARP_SIZE == 0) warps[thread / WARP_SIZE] = value;
-    __syncthreads();
-    return join_in_warp(warps[leader / WARP_SIZE + (thread & (count - 1))], count, join);
+    if (!LANES || LANES > 256) return join_in_warp(warps[thread & (count - 1)], count, join);
+    value = warps[0];
+#pragma unroll
+    for (int warp = 1; warp < count; warp++) value = join(value, warps[warp]);
+    return value;
 #else
     __shared__ Of values[THREADS];
     if (team.lanes == 1) return value;

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from musasim.interface.device import DeviceProperties
@@ -25,6 +25,9 @@ from musasim.ops.tensor import Tensor
 
 LINES = struct(count=INT64, length=INT64, span=INT64, inner=DIVISOR, parts=DIVISOR)
 MAX_TEAM = 1024
+SHUFFLE_LANES = 32
+# Small blocks spread a few rows over more multiprocessors.
+ROW_THREADS = 128
 # The loads that a lane has in flight; narrow ones take twice as many to keep the memory busy.
 IN_FLIGHT = 4
 # Neighbouring packs of columns that a block takes at least, so that it reads whole cache lines.
@@ -46,6 +49,8 @@ class Style(NamedTuple):
     ragged: int
     """The pack, if it does not divide the rows; otherwise 0."""
     index_type: DType
+    lanes: int = 0
+    """A team's size, if it is compiled in."""
 
     @property
     def implementation(self) -> str:
@@ -57,6 +62,7 @@ class Style(NamedTuple):
             "Index": self.index_type,
             "Lines": LINES,
             "IN_FLIGHT": self.in_flight,
+            "LANES": self.lanes,
             "RAGGED": self.ragged,
             "ROWS": self.rows,
             "THREADS": self.threads,
@@ -67,6 +73,7 @@ class Style(NamedTuple):
 @dataclass(frozen=True)
 class Teams:
     style: Style
+    pack: int
     lanes: int
     parts: int
     span: int
@@ -79,6 +86,20 @@ class Teams:
     def launch(self, ctx: Context, kernel: Kernel, *args: object) -> None:
         """Launch a kernel whose last argument is its `Lines`."""
         ctx.launch(kernel, *args, self.lines, grid=self.grid, block=self.block)
+
+    def compiled_in(self, device: DeviceProperties, loads: int) -> Teams:
+        """For whole rows that take a lane so many loads: teams whose size the kernel knows."""
+        lanes, count = self.lanes, int(self.lines["count"])
+        # Warps that join through shared memory, all with all, need not be a power of two.
+        if device.warp_size == SHUFFLE_LANES < lanes <= THREADS and not self.style.ragged:
+            needed = ceil_div(self.span, self.pack * loads)
+            lanes = ceil_div(needed, SHUFFLE_LANES) * SHUFFLE_LANES
+        teams = max(ROW_THREADS // lanes, 1)
+        grid = grid_for(device, count, teams)
+        if not self.style.rows or grid * teams < count:
+            return self
+        style = self.style._replace(lanes=lanes, threads=lanes * teams)
+        return replace(self, style=style, lanes=lanes, grid=grid, block=(lanes, teams))
 
 
 def row_pack(tensors: Sequence[Tensor], length: int) -> int:
@@ -112,7 +133,7 @@ def assign_teams(
     # Lanes come in powers of two, and rounding this up would take more than there are.
     spare = next_power_of_two(spare + 1) // 2
     ragged = pack if rows and length % pack else 0
-    wanted = max(ceil_div(steps, loads), min(steps, spare, THREADS), 2 * ragged)
+    wanted = max(ceil_div(steps - 2 * bool(ragged), loads), min(steps, spare, THREADS), 4 * ragged)
     lanes = min(next_power_of_two(wanted), max_threads // together)
 
     threads = max(lanes, THREADS)
@@ -136,6 +157,7 @@ def assign_teams(
     in_flight = 1 if size < SMALL else 2 * IN_FLIGHT if narrow else IN_FLIGHT
     return Teams(
         Style(rows, threads, device.warp_size, in_flight, ragged, index_type(size)),
+        pack,
         lanes,
         parts,
         span,

@@ -27,11 +27,13 @@ from musasim.ops.kernels.lines import (
 )
 from musasim.ops.kernels.movement import fill
 from musasim.ops.kernels.pointwise import TWIN_PIECE, elementwise
-from musasim.ops.kernels.source import source
+from musasim.ops.kernels.source import Definition, source
 from musasim.ops.tensor import Tensor
 
 # The registers, in bytes, that a lane gives to its share of a line.
 HELD_BYTES = 128
+# With more packs than this, a lane's weights would take registers from other rows' loads.
+MAX_EARLY_PACKS = 2
 
 
 class _Passes(NamedTuple):
@@ -39,7 +41,11 @@ class _Passes(NamedTuple):
 
     pack: int
     held: int
+    full: int
     style: Style
+
+    def definitions(self) -> dict[str, Definition]:
+        return {"PACK": self.pack, "HELD": self.held, "FULL": self.full, **self.style.definitions()}
 
     def reads(self, passes: int) -> int:
         return 1 if self.held else passes
@@ -58,6 +64,7 @@ class _Norm(NamedTuple):
     shift: bool
     sources: bool
     targets: bool
+    statistics: bool
 
 
 def softmax(ctx: Context, out: Tensor, x: Tensor, axis: int, *, log: bool = False) -> None:
@@ -119,17 +126,18 @@ def layer_norm(
         None if total is None else total.dtype,
         rms,
         *(each is not None for each in (residual, *given, shift, sources, targets)),
+        bool(statistics),
     )
     length = math.prod(row_shape)
     # Rows of weights stay in the cache, so two accesses to a pack of them do no harm.
-    aligned = (row.alignment // row.dtype.itemsize for row in (*given, shift) if row)
+    aligned = [row.alignment // row.dtype.itemsize for row in (*given, shift) if row]
     pack = layout.pack_size([x, result, residual, total], length, *aligned)
-    if length % 2 and not any((residual, shift, total, sources, targets)):
-        pack = row_pack([x, result], length)
+    if pack * x.dtype.itemsize < 8 and not any((residual, shift, total, sources, targets)):
+        pack = math.gcd(row_pack([x, result], length), *aligned)
     passes, teams = _plan(ctx, (rows, length, 1), x.dtype, pack)
     outputs, inputs = (result, mean, inverse_deviation, total), (x, residual, *given, shift)
     kernel = _layer_norm_kernel(norm, passes)
-    teams.launch(ctx, kernel, *outputs, *inputs, sources, targets, epsilon)
+    teams.launch(ctx, kernel, *outputs, *inputs, sources, targets, epsilon, 1 / length)
     if not fused:
         y = operand(0, wide)
         if scale is not None:
@@ -157,8 +165,15 @@ def _plan(
     pack = pack if tuned else 1
     max_held = HELD_BYTES // (pack * compute_type(dtype).itemsize)
     teams = assign_teams(ctx.properties, sizes, pack=pack, loads=max_held, max_lanes=MAX_TEAM)
-    held = layout.ceil_div(sizes[1], teams.lanes * pack)
-    return _Passes(pack, held if tuned and held <= max_held else 0, teams.style), teams
+    # Of a ragged row, one to three packs are handed out loose.
+    ragged = bool(teams.style.ragged)
+    packs = sizes[1] // pack - ragged
+    held = layout.ceil_div(packs, teams.lanes)
+    if not tuned or held > max_held:
+        return _Passes(pack, 0, 0, teams.style), teams
+    teams = teams.compiled_in(ctx.properties, held)
+    full = (packs - 2 * ragged) // teams.lanes if teams.style.lanes else 0
+    return _Passes(pack, held, full, teams.style), teams
 
 
 def _batches(lines: Array) -> Iterator[slice]:
@@ -199,9 +214,7 @@ def _softmax_kernel(dtype: DType, log: bool, passes: _Passes) -> Kernel:
         T=dtype,
         Wide=compute_type(dtype),
         LOG=log,
-        PACK=passes.pack,
-        HELD=passes.held,
-        **passes.style.definitions(),
+        **passes.definitions(),
     )
     return Kernel("softmax", [Out(dtype), In(dtype), Scalar(LINES)], text, twin, cost)
 
@@ -212,7 +225,7 @@ def _layer_norm_kernel(norm: _Norm, passes: _Passes) -> Kernel:
 
     @np.errstate(all="ignore")
     def twin(out: Array, means: Any, inverses: Any, totals: Any, x: Array, *rest: Any) -> None:
-        residual, scale, bias, shift, sources, targets, epsilon, lines = rest
+        residual, scale, bias, shift, sources, targets, epsilon, _, lines = rest
         x = as_lines(x, lines)
         for some in _batches(x):
             values = widen(x[sources[some] if norm.sources else some])
@@ -262,13 +275,13 @@ def _layer_norm_kernel(norm: _Norm, passes: _Passes) -> Kernel:
         SHIFT=norm.shift,
         SOURCES=norm.sources,
         TARGETS=norm.targets,
+        STATISTICS=norm.statistics,
+        EARLY=0 < passes.held <= MAX_EARLY_PACKS,
         TOTAL=norm.total is not None,
         Total=total,
-        PACK=passes.pack,
-        HELD=passes.held,
-        **passes.style.definitions(),
+        **passes.definitions(),
     )
     outputs = map(Out, (norm.result, norm.statistic, norm.statistic, total))
     inputs = map(In, (norm.dtype, norm.dtype, norm.weight, norm.weight, wide, INT32, INT32))
-    params = [*outputs, *inputs, Scalar(wide), Scalar(LINES)]
+    params = [*outputs, *inputs, Scalar(wide), Scalar(wide), Scalar(LINES)]
     return Kernel("layer_norm", params, text, twin, cost)

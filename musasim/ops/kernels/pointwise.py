@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from musasim.interface.device import DeviceProperties
 from musasim.interface.errors import UsageError
 from musasim.interface.kernel import Cost, In, Kernel, Out, Scalar
 from musasim.ops.context import Context
@@ -16,7 +17,7 @@ from musasim.ops.dtypes import C_NAMES, FLOAT64, Array, DType
 from musasim.ops.kernels import layout
 from musasim.ops.kernels.expr import Expr
 from musasim.ops.kernels.layout import MAX_ACCESS_BYTES, SMALL, THREADS, View
-from musasim.ops.kernels.source import source
+from musasim.ops.kernels.source import DIVISOR, source
 from musasim.ops.kernels.walk import COMMON_RANK, bytes_moved, make_walk, walk_type, walk_views
 from musasim.ops.tensor import Tensor
 
@@ -25,6 +26,16 @@ MAX_INPUTS = 16
 MIN_SPLIT_LENGTH = 1 << 18
 # The twin works in pieces whose intermediate arrays stay in the CPU's cache.
 TWIN_PIECE = 1 << 16
+# A broadcast input up to this size is likely to be a weight, such as a bias or rotary angles.
+MAX_LASTING_BYTES = 1 << 16
+
+
+class _Access(NamedTuple):
+    """A thread's loads from one view, or its stores."""
+
+    pack: int
+    depth: int
+    lasting: bool
 
 
 def elementwise(
@@ -54,17 +65,55 @@ def elementwise(
     tuned = out.size >= SMALL
     rank = len(extents) if tuned else max(len(extents), COMMON_RANK)
     packs = _packs(views, extents[-1], strides) if tuned else (1,) * len(views)
-    threads = out.size // packs[0]
-    widest = max(pack * view.dtype.itemsize for pack, view in zip(packs, views, strict=True))
-    unroll = 1 if widest == MAX_ACCESS_BYTES else layout.unroll_for(ctx.properties, threads, widest)
+    loads = [pack * view.dtype.itemsize for pack, view in zip(packs, views, strict=True)]
+    axis, unroll = _unrolling(ctx.properties, extents, strides, loads, out.size // packs[0])
+    # Rounding keeps packs whole, and along a long axis each warp's accesses aligned.
+    is_long = extents[axis] >= THREADS * unroll > THREADS
+    multiple = 64 if is_long else packs[0] if axis == len(extents) - 1 else 1
+    apart = layout.ceil_div(extents[axis], unroll * multiple) * multiple
+    threads = out.size // extents[axis] * apart // packs[0]
+    accesses = tuple(
+        _Access(pack, unroll if steps[axis] else 1, _is_lasting(view, steps) and pack > 1)
+        for view, steps, pack in zip(views, strides, packs, strict=True)
+    )
     index = layout.index_type(out.size, *(view.tensor.size for view in views))
     ctx.launch(
-        _kernel(expr, dtypes, packs, rank, unroll, index),
+        _kernel(expr, dtypes, accesses, rank, len(extents) - 1 - axis, index),
         *(view.tensor for view in views),
+        threads,
+        np.array(layout.divisor(apart), DIVISOR)[()],
         make_walk(extents, strides, [view.offset for view in views], rank),
-        grid=layout.grid_for(ctx.properties, threads, THREADS * unroll),
+        grid=layout.grid_for(ctx.properties, threads),
         block=THREADS,
     )
+
+
+def _is_lasting(view: View, strides: Sequence[int]) -> bool:
+    return not all(strides) and view.tensor.nbytes <= MAX_LASTING_BYTES
+
+
+def _unrolling(
+    device: DeviceProperties,
+    extents: Sequence[int],
+    strides: Sequence[Sequence[int]],
+    loads: Sequence[int],
+    packs: int,
+) -> tuple[int, int]:
+    """The axis along which a thread takes several packs, and how many.
+
+    They share the arithmetic of their indices, and the inputs that are broadcast along that axis.
+    """
+
+    def streamed(axis: int) -> int:
+        return sum(size for size, steps in zip(loads, strides, strict=True) if steps[axis])
+
+    # Half of what is streamed is stored, and half as many threads fit with so many registers.
+    most = layout.unroll_for(device, packs, max(min(map(streamed, range(len(extents)))) // 4, 1))
+    if most == 1 or (len(extents) == 1 and max(loads) >= MAX_ACCESS_BYTES):
+        return len(extents) - 1, 1
+    # Along the last axis, a thread's packs would leave its neighbours short runs.
+    axes = [axis for axis, extent in enumerate(extents[:-1]) if extent >= 4 * most]
+    return min(axes or [extents.index(max(extents))], key=streamed), most
 
 
 def _packs(views: Sequence[View], width: int, strides: Sequence[Sequence[int]]) -> tuple[int, ...]:
@@ -73,7 +122,10 @@ def _packs(views: Sequence[View], width: int, strides: Sequence[Sequence[int]]) 
         return (1,) * len(views)
     dense = [(view, steps) for view, steps in zip(views, strides, strict=True) if steps[-1]]
     jumps = [jump for view, steps in dense for jump in (view.offset, *steps[:-1])]
-    pack = layout.pack_size([view.tensor for view, _ in dense], width, *jumps)
+    # What is broadcast stays in the cache, so two accesses to a pack of it do no harm.
+    streamed = [view.tensor for view, steps in dense if all(steps)]
+    aligned = (view.tensor.alignment // view.dtype.itemsize for view, _ in dense)
+    pack = layout.pack_size([views[0].tensor, *streamed], width, *jumps, *aligned)
     return tuple(pack if steps[-1] else 1 for steps in strides)
 
 
@@ -81,23 +133,27 @@ def _packs(views: Sequence[View], width: int, strides: Sequence[Sequence[int]]) 
 def _kernel(
     expr: Expr,
     dtypes: tuple[DType, ...],
-    packs: tuple[int, ...],
+    accesses: tuple[_Access, ...],
     rank: int,
-    unroll: int,
+    axis: int,
     index: DType,
 ) -> Kernel:
-    walk = walk_type(len(packs), rank)
+    walk = walk_type(len(accesses), rank)
     precision = "float64" if any(step.dtype == FLOAT64 for step in expr.instructions) else "float32"
 
     def code() -> str:
-        inputs = list(enumerate(zip(dtypes, packs[1:], strict=True), 1))
-        listed = " ".join(f"DO({n}, {C_NAMES[dtype]}, {pack})" for n, (dtype, pack) in inputs)
-        arguments = ", ".join(f"x{n}[u].at[e % {pack}]" for n, (_, pack) in inputs)
-        macros = f"#define INPUTS(DO) {listed}\n#define ARGUMENTS {arguments}\n"
+        listed, arguments = "", []
+        for n, (dtype, (pack, depth, lasting)) in enumerate(
+            zip(dtypes, accesses[1:], strict=True), 1
+        ):
+            load = "load_lasting" if lasting else "load_pack"
+            listed += f" DO({n}, {C_NAMES[dtype]}, {load}, {pack}, {depth})"
+            arguments.append(f"x{n}[u % {depth}].at[e % {pack}]")
+        macros = f"#define INPUTS(DO){listed}\n#define ARGUMENTS {', '.join(arguments)}\n"
         return macros + expr.device_function("compute", dtypes)
 
     def twin(*args: Any) -> None:
-        out, *inputs = walk_views(args[-1], *args[:-1])
+        out, *inputs = walk_views(args[-1], *args[:-3])
         for piece in _pieces(out.shape):
             out[piece] = expr.evaluate([_unbroadcast(each[piece]) for each in inputs])
 
@@ -114,12 +170,13 @@ def _kernel(
         Result=expr.dtype,
         Index=index,
         Walk=walk,
-        VIEWS=len(packs),
-        PACK=packs[0],
-        UNROLL=unroll,
+        VIEWS=len(accesses),
+        PACK=accesses[0].pack,
+        UNROLL=accesses[0].depth,
+        AXIS=axis,
         THREADS=THREADS,
     )
-    params = [Out(expr.dtype), *map(In, dtypes), Scalar(walk)]
+    params = [Out(expr.dtype), *map(In, dtypes), Scalar(index), Scalar(DIVISOR), Scalar(walk)]
     return Kernel("elementwise", params, text, twin, cost)
 
 

@@ -3,7 +3,7 @@
 #include "held.h"
 
 // The GPU's own exponential is as good as a 16-bit result can show.
-DEVICE f32 exponential(f32 x) { return sizeof(T) == 2 ? __expf(x) : expf(x); }
+DEVICE f32 exponential(f32 x) { return sizeof(T) == 2 ? quick_exp2(x * LOG2_E) : expf(x); }
 DEVICE f64 exponential(f64 x) { return exp(x); }
 DEVICE f32 larger(f32 a, f32 b) { return fmaxf(a, b); }
 DEVICE f64 larger(f64 a, f64 b) { return fmax(a, b); }
@@ -35,7 +35,9 @@ struct Terms {
 extern "C" __global__ void __launch_bounds__(THREADS)
 softmax(T* out, const T* x, const Lines lines) {
     for_each_line<1>(lines, [&](const Team& team) {
-        auto read = [&](Index at) { return load_widened(x + at); };
+        auto read = [&](Index i) {
+            return converted<Wide>(load_pack<PACK>(x + (team.start + i * team.stride)));
+        };
         const bool has_loose = team.loose >= 0;
         Share<decltype(read)> share(team, read, has_loose ? widen(x[team.start + team.loose]) : 0);
 
@@ -44,7 +46,7 @@ softmax(T* out, const T* x, const Lines lines) {
         if (HELD) {
             share.each([&](Wide value) { terms.peak = larger(terms.peak, value); });
         } else {
-            share.each_pack([&](const Values& values, Index) {
+            share.each_pack([&](const Values& values, Index, int) {
                 Wide top = terms.peak;
 #pragma unroll
                 for (Wide value : values.at) top = larger(top, value);
@@ -67,13 +69,14 @@ softmax(T* out, const T* x, const Lines lines) {
         const Wide sum = sum_lanes(team, terms.sum);
         const Wide norm = LOG ? log_of_one_plus(sum_lanes(team, terms.peaks) - 1 + sum) : 1 / sum;
 
+        if (!team.active) return;
         const auto finish = [&](Wide value) {
             return LOG ? value - peak - norm : (HELD ? value : exponential(value - peak)) * norm;
         };
-        share.each_pack([&](Values& values, Index i) {
+        share.each_pack([&](Values& values, Index i, int) {
 #pragma unroll
             for (Wide& value : values.at) value = finish(value);
-            store_narrowed(out + team.start + i * team.stride, values);
+            store_pack(out + (team.start + i * team.stride), converted<T>(values));
         });
         if (has_loose) out[team.start + team.loose] = convert<T>(finish(share.loose));
     });

@@ -1,6 +1,9 @@
-// Finds the element with flat index `i` in each of a walk's views. walk.py makes the `Walk`.
+// Finds the element with flat index `i` in each of a walk's views, and returns its coordinate
+// along one axis. walk.py makes the `Walk`.
 
-template <int Views> DEVICE void locate(const Walk& walk, Index i, Index (&at)[Views]) {
+template <int Axis = 0, int Views>
+DEVICE Index locate(const Walk& walk, Index i, Index (&at)[Views]) {
+    Index found = 0;
     constexpr int rank = sizeof walk.extents / sizeof(Divisor);
 #pragma unroll
     for (int view = 0; view < Views; view++) at[view] = Index(walk.offsets[view]);
@@ -10,5 +13,7 @@ template <int Views> DEVICE void locate(const Walk& walk, Index i, Index (&at)[V
 #pragma unroll
         for (int view = 0; view < Views; view++)
             at[view] += coordinate * Index(walk.strides[view][axis]);
+        if (axis == Axis) found = coordinate;
     }
+    return found;
 }

@@ -132,6 +132,15 @@ def a_long_odd_array(ctx: Context, rng: Generator) -> None:
 
 
 @case
+def several_rows_a_thread(ctx: Context, rng: Generator) -> None:
+    resident = ctx.properties.processors * ctx.properties.threads_per_processor
+    for rows, width in ((resident // 40 + 1, 81), (35, resident // 14 * 8)):
+        x, row = random(ctx, rng, (rows, width), FLOAT16), random(ctx, rng, [width])
+        total = cast(cast(operand(0, FLOAT16), FLOAT32) + operand(1, FLOAT32), FLOAT16)
+        kernels.elementwise(ctx, x, total, [x, row])
+
+
+@case
 def quantisation(ctx: Context, rng: Generator) -> None:
     x = ctx.constant(rng.integers(-600, 600, (40, 64)).astype(FLOAT32) / 4)
     scale, zero = ctx.constant(np.float32(0.5)), random(ctx, rng, (40, 1), INT8)
@@ -256,6 +265,12 @@ def layer_norms(ctx: Context, rng: Generator) -> None:
     kernels.layer_norm(
         ctx, out, x, random(ctx, rng, [384]), None, 1, 1e-5, rms=False, **added, **rows
     )
+    # Three warps to a row, and rows whose packs lie at every distance from their weights'.
+    for shape in ((5, 768), (9, 301)):
+        x, scale, bias = (random(ctx, rng, each, FLOAT16) for each in (shape, *[shape[1:]] * 2))
+        kernels.layer_norm(ctx, ctx.empty(shape, FLOAT16), x, scale, bias, 1, 1e-5)
+    level = ctx.constant(np.repeat(rng.standard_normal((20, 1)), 96, 1).astype(FLOAT16))
+    kernels.layer_norm(ctx, ctx.empty(level.shape, FLOAT16), level, None, None, 1, 1e-12)
     large = ctx.constant(np.full((3, 64), 8000, FLOAT16))
     kernels.layer_norm(ctx, ctx.empty((3, 64), FLOAT16), large, None, None, 1, 0, rms=True)
     for shape in ((3, 4, 5), (9, 3, 67), (2, 3, 12_001)):
