@@ -5,6 +5,7 @@ Outputs a stride apart meet the same taps: with a stride of 2 in two axes, a qua
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -25,7 +26,7 @@ def has_phases(problem: GemmProblem) -> bool:
         return False
     axes = zip(window.steps, problem.taps, problem.out.shape[2:-1], strict=True)
     is_full = all(step <= min(taps, outputs) for step, taps, outputs in axes)
-    return is_full and max(window.dilations) == 1 < np.prod(window.steps) <= MAX_PHASES
+    return is_full and max(window.dilations) == 1 < math.prod(window.steps) <= MAX_PHASES
 
 
 def phased_convolution(

@@ -101,9 +101,8 @@ def winograd_convolution(
     assert problem.window is not None
     _, images, height, width, columns = problem.out.shape
     dilation, matrices = problem.window.dilations[0], _matrices(tile)
-    patches = _Patches(
-        *(ceil_div(n, tile * dilation) * dilation for n in (height, width)), dilation
-    )
+    down, across = (ceil_div(n, tile * dilation) * dilation for n in (height, width))
+    patches = _Patches(down, across, dilation)
     pixels, filters = problem.a.permute([1, 2, 3, 4]), problem.b.permute([4, 1, 2, 3])
     b = _transform(ctx, filters, matrices.filters, _Patches(1, 1, 1), (0, 0))
     a = _transform(ctx, pixels, matrices.images, patches, problem.window.pads)
@@ -120,10 +119,10 @@ def winograd_convolution(
     def compute(inputs: Sequence[Array | None], operands: Sequence[Array | None]) -> Array:
         tiles = _mixed(matrices.outputs, widen(read(inputs[0])))
         tiles = tiles.reshape(
-            tile, tile, images, -1, dilation, patches.across // dilation, dilation, columns
+            tile, tile, images, -1, dilation, across // dilation, dilation, columns
         )
         whole = tiles.transpose(2, 3, 0, 4, 5, 1, 6, 7)
-        totals = whole.reshape(1, images, tile * patches.down, -1, columns)[:, :, :height, :width]
+        totals = whole.reshape(1, images, tile * down, -1, columns)[:, :, :height, :width]
         if not (finite := np.isfinite(totals)).all():
             finite = finite.reshape(-1, run).all(1).repeat(run).reshape(totals.shape)
             totals = np.where(finite, totals, direct_sums([*inputs[1:], None, None], []))
