@@ -57,6 +57,7 @@ class _Norm(NamedTuple):
     weight: DType
     statistic: DType
     total: DType | None
+    statistics: bool
     rms: bool
     residual: bool
     scale: bool
@@ -64,7 +65,6 @@ class _Norm(NamedTuple):
     shift: bool
     sources: bool
     targets: bool
-    statistics: bool
 
 
 def softmax(ctx: Context, out: Tensor, x: Tensor, axis: int, *, log: bool = False) -> None:
@@ -124,9 +124,9 @@ def layer_norm(
         weights[0].dtype if weights else x.dtype,
         statistics[0].dtype if statistics else wide,
         None if total is None else total.dtype,
+        bool(statistics),
         rms,
         *(each is not None for each in (residual, *given, shift, sources, targets)),
-        bool(statistics),
     )
     length = math.prod(row_shape)
     # Rows of weights stay in the cache, so two accesses to a pack of them do no harm.
