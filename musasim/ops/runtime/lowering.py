@@ -91,7 +91,7 @@ class Lowering(Context):
                     starts.setdefault((axis, *parts[:count]), whole.slice(axis, 0, stop))
                 is_written = not part.constant and part.step and part.step.operator.writes_view
                 only_joined = all(user.operator is CONCAT for user in program.users(part))
-                if is_written and only_joined and part not in program.outputs:
+                if is_written and (only_joined or as_tensor(place)) and part not in program.outputs:
                     self._reserved.setdefault(part, place)
 
     def _concatenate(self, step: Step) -> None:
@@ -119,7 +119,10 @@ class Lowering(Context):
             value and self._input(value, index, operator.takes_view)
             for index, value in enumerate(step.inputs)
         ]
-        outputs = [self._reserved.get(value) or self._new(value) for value in step.outputs]
+        outputs = [
+            as_tensor(place) or place if (place := self._reserved.get(value)) else self._new(value)
+            for value in step.outputs
+        ]
         self._locations.update(zip(step.outputs, outputs, strict=True))
         self.stages.append(Stage(step))
         try:

@@ -117,3 +117,15 @@ def test_a_group_norm_as_pytorch_exports_it_stays_channels_last(launches, groups
     steps = launches(g, conv(g, g.Mul(x, g.Sigmoid(x)), 16, 8))
     expected = ["conv", "group_statistics", "group_statistics", "elementwise", "conv", "transpose"]
     assert gain != 1 or steps[1:] == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "gates", "how"), [("LSTM", 4, {}), ("GRU", 3, {"linear_before_reset": 1})]
+)
+def test_a_recurrent_step_is_a_gemm_and_one_more_launch(launches, kind, gates, how):
+    g = Builder()
+    weights = [normal(1, gates * 8, 8, seed=seed) / 3 for seed in (1, 2)]
+    x, bias = g.feed(normal(5, 2, 8)), normal(1, gates * 16)
+    y = g.node(kind, x, *weights, bias, hidden_size=8, **how)
+    found = launches(g, linear(g, y, 8, depth=8))
+    assert found == ["elementwise", *["matmul", "elementwise"] * 5, "matmul"]

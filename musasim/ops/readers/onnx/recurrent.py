@@ -6,8 +6,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from musasim.interface.errors import UnsupportedError, UsageError
 from musasim.ops.graph import count_unrolled
+from musasim.ops.kernels import expr as ex
+from musasim.ops.kernels.expr import Expr
 from musasim.ops.limits import MAX_UNROLL
 from musasim.ops.operators import creation, indexing, linear, movement, quantization
 from musasim.ops.operators import elementwise as each
@@ -16,46 +20,48 @@ from musasim.ops.readers.onnx.converters import converts
 from musasim.ops.registry import Operand
 from musasim.ops.values import Value
 
-Activation: TypeAlias = Callable[[Operand], Operand]
-Cell: TypeAlias = Callable[..., list[Operand]]
-"""Takes one time's weighted input, then the states. Gives the new states, the hidden one first."""
+Activation: TypeAlias = Callable[[Expr], Expr]
+Cell: TypeAlias = Callable[[Operand, Operand], Operand]
+"""Takes one time's weighted input and the states, which are stacked with the hidden one first."""
 
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 _ACTIVATIONS: dict[str, Activation] = {
-    "relu": each.relu,
-    "sigmoid": each.sigmoid,
-    "tanh": each.tanh,
-    "hardsigmoid": each.hard_sigmoid,
+    **{name: functools.partial(ex.apply, name) for name in ("relu", "sigmoid", "tanh")},
+    "hardsigmoid": lambda x: ex.clip(x * 0.2 + 0.5, 0, 1),
 }
 
 
 @converts("RNN")
 def _rnn(*inputs: Any, **options: Any) -> list[Operand]:
-    def cell(r: Operand, bias: Operand, functions: Sequence[Activation]) -> Cell:
+    def cell(r: Operand, bias: Operand, functions: Sequence[Activation]) -> tuple[Operand, Cell]:
         (f,) = functions
-        return lambda x, h: [f(each.add(_linear(h, r, bias), x))]
+        return _summed(bias), lambda x, h: each.combine(f, each.add(_linear(h, r), x))
 
     return _layer(cell, ["Tanh"], 1, *inputs, **options)
 
 
 @converts("GRU")
 def _gru(*inputs: Any, linear_before_reset: int = 0, **options: Any) -> list[Operand]:
-    def cell(r: Operand, bias: Operand, functions: Sequence[Activation]) -> Cell:
-        f, g = functions
-        parts = [2 * r.shape[1], r.shape[1]]
-        gates, candidates = zip(movement.split(r, parts), movement.split(bias, parts), strict=True)
+    def cell(r: Operand, bias: Operand, functions: Sequence[Activation]) -> tuple[Operand, Cell]:
+        f, g = (functools.partial(each.combine, function) for function in functions)
+        x_bias, h_bias = movement.split(bias, 2)
+        biases = movement.split(h_bias, 3)
+        r_gates, r_candidate = movement.split(r, [2 * r.shape[1], r.shape[1]])
 
-        def step(x: Operand, h: Operand) -> list[Operand]:
-            x_gates, x_candidate = movement.split(x, parts, 1)
-            keep, reset = movement.split(f(each.add(_linear(h, *gates), x_gates)), 2, 1)
+        def step(x: Operand, h: Operand) -> Operand:
+            # In the order update, reset, candidate.
+            given = movement.split(x, 3, -1)
+            product = _linear(h, r if linear_before_reset else r_gates)
+            sums = movement.split(product, 3 if linear_before_reset else 2, -1)
+            keep, reset = (f(each.add(each.add(sums[n], biases[n]), given[n])) for n in (0, 1))
             if linear_before_reset:
-                recurrent = each.mul(_linear(h, *candidates), reset)
+                recurrent = each.mul(each.add(sums[2], biases[2]), reset)
             else:
-                recurrent = _linear(each.mul(h, reset), *candidates)
-            candidate = g(each.add(recurrent, x_candidate))
-            return [each.add(each.mul(each.sub(1, keep), candidate), each.mul(keep, h))]
+                recurrent = _linear(each.mul(h, reset), r_candidate, biases[2])
+            candidate = g(each.add(recurrent, given[2]))
+            return each.add(each.mul(each.sub(1, keep), candidate), each.mul(keep, h))
 
-        return step
+        return x_bias, step
 
     return _layer(cell, ["Sigmoid", "Tanh"], 1, *inputs, **options)
 
@@ -64,23 +70,28 @@ def _gru(*inputs: Any, linear_before_reset: int = 0, **options: Any) -> list[Ope
 def _lstm(*inputs: Any, input_forget: int = 0, **options: Any) -> list[Operand]:
     def cell(
         r: Operand, bias: Operand, functions: Sequence[Activation], peepholes: Operand | None = None
-    ) -> Cell:
+    ) -> tuple[Operand, Cell]:
         f, g, h_function = functions
+        weights = movement.split(peepholes, 3) if peepholes else []
 
-        def gate(sums: Sequence[Operand], which: int, c: Operand) -> Operand:
-            if peepholes is None:
-                return f(sums[which])
-            return f(each.add(sums[which], each.mul(movement.split(peepholes, 3)[which], c)))
-
-        def step(x: Operand, h: Operand, c: Operand) -> list[Operand]:
+        def update(is_hidden: Expr, c: Expr, *terms: Expr) -> Expr:
             # In the order input, output, forget, candidate.
-            sums = movement.split(each.add(_linear(h, r, bias), x), 4, 1)
-            input_gate = gate(sums, 0, c)
-            keep = each.sub(1, input_gate) if input_forget else gate(sums, 2, c)
-            c = each.add(each.mul(keep, c), each.mul(input_gate, g(sums[3])))
-            return [each.mul(gate(sums, 1, c), h_function(c)), c]
+            sums = [terms[which] + terms[4 + which] for which in range(4)]
 
-        return step
+            def gate(which: int, c: Expr) -> Expr:
+                return f(sums[which] + terms[8 + which] * c if weights else sums[which])
+
+            keep = ex.constant(1, c.dtype) - gate(0, c) if input_forget else gate(2, c)
+            c = keep * c + gate(0, c) * g(sums[3])
+            return ex.select(is_hidden, gate(1, c) * h_function(c), c).widened()
+
+        def step(x: Operand, states: Operand) -> Operand:
+            """One launch gives both states, after a GEMM that has no epilogue."""
+            h, c = movement.split(states, 2)
+            terms = *movement.split(_linear(h, r), 4, -1), *movement.split(x, 4, -1), *weights
+            return each.combine(update, np.array([[[True]], [[False]]]), c, *terms)
+
+        return _summed(bias), step
 
     return _layer(cell, ["Sigmoid", "Tanh", "Tanh"], 2, *inputs, **options)
 
@@ -100,7 +111,7 @@ def _quantized_lstm(x: Value, w: Value, r: Value, *rest: Any, **options: Any) ->
 
 
 def _layer(
-    make_cell: Callable[..., Cell],
+    make_cell: Callable[..., tuple[Operand, Cell]],
     default_activations: list[str],
     state_count: int,
     x: Operand,
@@ -115,7 +126,7 @@ def _layer(
     activations: Sequence[str] = (),
     **unsupported: Any,
 ) -> list[Operand]:
-    """`rest` has the first states, then any further weights of the cell."""
+    """`make_cell` gives the input's bias too. `rest` has the first states, then further weights."""
     require_choice("direction", direction, _BACKWARDS)
     require_rank("its input", x, 3, 3)
     backwards = _BACKWARDS[direction]
@@ -138,9 +149,8 @@ def _layer(
     results = []
     for index, backward in enumerate(backwards):
         own_w, own_r, own_bias, *extras = (indexing.gather(given, index) for given in by_direction)
-        x_bias, h_bias = movement.split(own_bias, 2)
         own_functions = functions[index * len(default_activations) :][: len(default_activations)]
-        cell = make_cell(own_r, h_bias, own_functions, *extras)
+        x_bias, cell = make_cell(own_r, own_bias, own_functions, *extras)
         states = [indexing.gather(h, index, layout) if h else zeros for h in initial_states]
         results.append(_unrolled(cell, _linear(x, own_w, x_bias), states, lengths, backward))
     sequences, *final_states = zip(*results, strict=True)
@@ -154,18 +164,24 @@ def _unrolled(
 ) -> list[Operand]:
     """Every hidden state, then the last states. Past its length, a sequence gives zeros."""
     order = -1 if backward else 1
-    hidden = []
+    stacked, history = movement.stack(states, 0), []
     for time in range(x.shape[0])[::order]:
-        new = cell(indexing.gather(x, time), *states)
+        new = cell(indexing.gather(x, time), stacked)
         if lengths is None:
-            hidden.append(new[0])
-            states = new
+            history.append(stacked := new)
         else:
             pick = functools.partial(each.where, each.greater(movement.unsqueeze(lengths, 1), time))
-            hidden.append(pick(new[0], 0))
-            states = list(map(pick, new, states))
-    return [movement.stack(hidden[::order], 0), *states]
+            history.append(pick(new, 0))
+            stacked = pick(new, stacked)
+    # A plan stores each step's states in their place in the concatenation.
+    whole = movement.concat(history[::order])
+    hidden = movement.slice_(whole, [0], whole.shape[:1], steps=[len(states)])
+    return [hidden, *(indexing.gather(stacked, which) for which in range(len(states)))]
 
 
-def _linear(x: Operand, weights: Operand, bias: Operand) -> Operand:
+def _summed(biases: Operand) -> Operand:
+    return each.add(*movement.split(biases, 2))
+
+
+def _linear(x: Operand, weights: Operand, bias: Operand | None = None) -> Operand:
     return linear.gemm(x, weights, bias, transpose_b=True)
