@@ -32,7 +32,7 @@ def _infer(*inputs: Operand, expr: Expr) -> Spec:
 def _reads_in_order(index: int, view: View) -> bool:
     """A real transposition is faster through the copy kernel's tiles."""
     strides = [stride for n, stride in zip(view.shape, view.strides, strict=True) if n > 1]
-    return view.size <= SMALL or not strides or abs(strides[-1]) <= 2
+    return view.size <= SMALL or view.shape[-1] == 1 or abs(strides[-1]) <= 2
 
 
 @builtin(_infer, takes_view=_reads_in_order, writes_view=True)

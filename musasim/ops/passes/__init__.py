@@ -49,7 +49,13 @@ def optimise(
     fuse = fusion.fuse_elementwise, fusion.fuse_epilogue
     for _ in range(2):
         # Hoisting moves a step to where this pass has already been, so it runs twice.
-        program.rewrite(*fuse, fusion.hoist_over_reshape, attention.split_scores, folding.simplify)
+        program.rewrite(
+            *fuse,
+            fusion.hoist_over_reshape,
+            fusion.narrow_early,
+            attention.split_scores,
+            folding.simplify,
+        )
     if narrowed:
         program.rewrite(round_once)
     # These read the epilogues that fusion has made, and hide the axis order that it relies on.
@@ -62,10 +68,12 @@ def optimise(
     rotary.join_rotations(program)
     weights.store_by_rows(program, precision.bits)
     layout.arrange(program)
+    program.rewrite(views.widen_early)
     # Where transpositions have cancelled, more may fuse.
     program.rewrite(*fuse, cast_in_norm)
     fuse_into_norms(program)
     program.rewrite(folding.simplify, views.copy_once)
+    views.reduce_in_place(program)
     if narrowed:
         program.rewrite(round_once)
     program.rewrite(partial(fusion.round_sums, narrowed=narrowed))

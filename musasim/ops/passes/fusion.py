@@ -10,7 +10,7 @@ import numpy as np
 from musasim.ops.dtypes import BFLOAT16, FLOAT32, compute_type, is_float
 from musasim.ops.kernels import expr as ex
 from musasim.ops.kernels.expr import Expr
-from musasim.ops.operators.elementwise import ELEMENTWISE, scalar_of
+from musasim.ops.operators.elementwise import ELEMENTWISE, cast, scalar_of
 from musasim.ops.operators.linear import (
     CONV,
     GEMM_OPERATORS,
@@ -19,7 +19,8 @@ from musasim.ops.operators.linear import (
     operations_of,
 )
 from musasim.ops.operators.movement import RESHAPE, reshape
-from musasim.ops.passes.program import Program, producer, rebuilt
+from musasim.ops.passes.program import Program, cast_source, producer, rebuilt
+from musasim.ops.passes.views import view_chain
 from musasim.ops.registry import Operand
 from musasim.ops.values import Step, Value
 
@@ -83,6 +84,21 @@ def hoist_over_reshape(program: Program, step: Step) -> Operand | None:
         if all(other is not None for other in moved):
             return reshape(rebuilt(step, moved), result.shape)
     return None
+
+
+def narrow_early(program: Program, step: Step) -> Operand | None:
+    """A cast to fewer bits goes before views, into the elementwise step that computes them."""
+    result = step.outputs[0]
+    chain = view_chain(cast_source(result) or result)
+    source = chain[0]
+    if len(chain) < 2 or source.nbytes <= result.nbytes or source.size != result.size:
+        return None
+    if not producer(source, ELEMENTWISE) or not all(map(program.has_one_user, chain)):
+        return None
+    moved = cast(source, result.dtype)
+    for view in filter(None, (value.step for value in chain[1:])):
+        moved = rebuilt(view, [moved])
+    return moved
 
 
 def fuse_epilogue(program: Program, step: Step) -> Operand | None:

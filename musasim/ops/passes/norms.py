@@ -14,6 +14,7 @@ import numpy as np
 
 from musasim.ops.dtypes import INT32, Array, compute_type
 from musasim.ops.operators.elementwise import ELEMENTWISE, add, cast
+from musasim.ops.operators.indexing import gather
 from musasim.ops.operators.linear import MATMUL, epilogue_for
 from musasim.ops.operators.movement import CONCAT, RESHAPE, SLICE, TRANSPOSE, reshape
 from musasim.ops.operators.reductions import LAYER_NORM
@@ -49,7 +50,14 @@ def fuse_into_norms(program: Program) -> None:
 def _store_reordered(program: Program, value: Value) -> None:
     rows = _rows_of(program, value)
     norm = producer(rows.source, LAYER_NORM)
-    if not norm or rows.order is None or not rows.is_sole_use or len(norm.inputs) > 4:
+    if rows.order is None:
+        return
+    if not norm or not rows.is_sole_use or len(norm.inputs) > 4:
+        # A roll takes a copy for each of its parts, and a gather one in all.
+        moves = upstream_steps([value], lambda each: each is rows.source)
+        if sum(step.operator is CONCAT for step in moves) > 1:
+            table = reshape(rows.source, (-1, value.shape[-1]))
+            program.replace(value, gather(table, rows.order.reshape(value.shape[:-1])))
         return
     by_column = all(
         given.size == value.shape[-1] == given.shape[-1]

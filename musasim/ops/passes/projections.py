@@ -13,11 +13,13 @@ from musasim.ops.operators.decoding import CACHED_ATTENTION
 from musasim.ops.operators.elementwise import ELEMENTWISE, cast
 from musasim.ops.operators.indexing import gather
 from musasim.ops.operators.linear import ATTENTION, MATMUL, epilogue_for
-from musasim.ops.operators.movement import concat, reshape, slice_
+from musasim.ops.operators.movement import CONCAT, concat, reshape, slice_
+from musasim.ops.operators.reductions import LAYER_NORM
 from musasim.ops.operators.rotary import ROTARY
 from musasim.ops.passes.fusion import is_sum_of_operands
 from musasim.ops.passes.program import Program, producer, rebuilt
 from musasim.ops.passes.views import view_chain
+from musasim.ops.passes.weights import is_rms_norm
 from musasim.ops.registry import Operand
 from musasim.ops.tensor import Storage, Tensor
 from musasim.ops.values import Step, Value
@@ -44,9 +46,16 @@ def join_projections(program: Program) -> None:
 
 
 def _before_rotation(value: Value) -> Value:
+    """Looks through a whole or partial rotary embedding, and a norm of each head before it."""
     source = view_chain(value)[0]
-    turning = producer(source, ROTARY)
-    return view_chain(turning.operands[0])[0] if turning else source
+    joining = producer(source, CONCAT)
+    if not (turning := producer(joining.operands[0] if joining else source, ROTARY)):
+        return source
+    source = view_chain(turning.operands[0])[0]
+    norm = producer(source, LAYER_NORM)
+    if norm and is_rms_norm(norm) and len(chain := view_chain(norm.operands[0])) > 1:
+        return chain[0]
+    return source
 
 
 def _projection(value: Value) -> Step | None:

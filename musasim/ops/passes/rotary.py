@@ -1,12 +1,22 @@
-"""Finds rotary embeddings, and fuses them and the heads' norms into attention over a cache."""
+"""Finds rotary embeddings, and fuses them and the heads' norms into attention or one launch."""
 
 from __future__ import annotations
 
 from musasim.ops.dtypes import is_float
 from musasim.ops.operators.decoding import CACHED_ATTENTION
 from musasim.ops.operators.linear import ATTENTION
-from musasim.ops.operators.movement import CONCAT, RESHAPE, SLICE, TRANSPOSE, split
-from musasim.ops.operators.reductions import LAYER_NORM
+from musasim.ops.operators.movement import (
+    CONCAT,
+    RESHAPE,
+    SLICE,
+    STRIDED,
+    TRANSPOSE,
+    concat,
+    expand,
+    reshape,
+    split,
+)
+from musasim.ops.operators.reductions import LAYER_NORM, REDUCE
 from musasim.ops.operators.rotary import ROTARY
 from musasim.ops.passes.program import Program, arguments, either_order, producer, rebuilt
 from musasim.ops.passes.views import joined_view, view_chain
@@ -22,24 +32,34 @@ def recognise_rotary(program: Program, step: Step) -> Operand | None:
         for turned, sin in either_order(crossed, "mul"):
             for x, cos in either_order(straight, "mul"):
                 fits = x.shape == result.shape and cos.shape[-1:] == sin.shape[-1:] == x.shape[-1:]
-                if fits and is_float(x.dtype) and _is_half_turn(turned, x):
-                    return ROTARY.result(x, cos, sin, interleaved=False)
+                for interleaved in (False, True):
+                    if fits and is_float(x.dtype) and _is_quarter_turn(turned, x, interleaved):
+                        return ROTARY.result(x, cos, sin, interleaved=interleaved)
     return None
 
 
-def _is_half_turn(turned: Value, x: Value) -> bool:
-    joined = producer(turned, CONCAT)
+def _is_quarter_turn(turned: Value, x: Value, interleaved: bool) -> bool:
+    """GPT-J pairs neighbours instead: it stacks -x[1::2] and x[::2], and flattens them."""
+    joined = producer(_unreshaped(turned), CONCAT)
     if joined is None or len(joined.operands) != 2 or turned.shape != x.shape or x.shape[-1] % 2:
         return False
-    (high,), low = arguments(joined.operands[0], "neg") or (None,), joined.operands[1]
     *leading, last = map(range, x.shape)
-    halves = (high, last[len(last) // 2 :]), (low, last[: len(last) // 2])
-    return all(
-        (cut := producer(half, SLICE))
+    half = len(last) // 2
+    if {part.shape for part in joined.operands} != {(*x.shape[:-1], half, *[1] * interleaved)}:
+        return False
+    first, low = map(_unreshaped, joined.operands)
+    (high,) = arguments(first, "neg") or (None,)
+    halves = (last[1::2], last[::2]) if interleaved else (last[half:], last[:half])
+    return joined.attributes["axis"] == x.ndim - 1 + interleaved and all(
+        (cut := producer(part, SLICE))
         and cut.inputs[0] is x
         and cut.attributes["ranges"] == (*leading, columns)
-        for half, columns in halves
+        for part, columns in zip((high, low), halves, strict=True)
     )
+
+
+def _unreshaped(value: Value) -> Value:
+    return step.operands[0] if (step := producer(value, RESHAPE)) else value
 
 
 def join_rotations(program: Program) -> None:
@@ -47,19 +67,48 @@ def join_rotations(program: Program) -> None:
     for step in program.steps():
         if step.operator is not ATTENTION:
             continue
-        q, k = (producer(view_chain(x)[0], ROTARY) for x in step.operands[:2])
-        if not q or not k or q is k or (q.inputs[1:], q.attributes) != (k.inputs[1:], k.attributes):
-            continue
-        x, y = q.operands[0], k.operands[0]
-        for axis in range(-x.ndim, -1):
-            by_head = any(t.ndim >= -axis and t.shape[axis] > 1 for t in q.operands[1:])
-            alike = len({(v.shape[:axis], v.shape[axis + 1 :]) for v in (x, y)}) == 1
-            if alike and not by_head and (both := joined_view([x, y], x.ndim + axis)):
-                turned = rebuilt(q, [both, *q.inputs[1:]])
-                parts = split(turned, [x.shape[axis], y.shape[axis]], axis)
-                program.replace(q.outputs[0], parts[0])
-                program.replace(k.outputs[0], parts[1])
+        q, k = (view_chain(x)[0] for x in step.operands[:2])
+        for axis in range(-q.ndim, -1) if q is not k and producer(q, ROTARY, CONCAT) else ():
+            if both := _joined(q, k, axis):
+                parts = split(both, [q.shape[axis], k.shape[axis]], axis)
+                program.replace(q, parts[0])
+                program.replace(k, parts[1])
                 break
+
+
+def _joined(x: Value, y: Value, axis: int) -> Operand | None:
+    """Their concatenation, by steps that each do the work of one of x's and one of y's."""
+    if len({(v.shape[:axis], v.shape[axis + 1 :], v.ndim) for v in (x, y)}) > 1:
+        return None
+    q, k = (producer(v, ROTARY, CONCAT) for v in (x, y))
+    if not q or not k:
+        return _side_by_side([x, y], axis)
+    if (q.operator, q.attributes, len(q.inputs)) != (k.operator, k.attributes, len(k.inputs)):
+        return None
+    if q.operator is CONCAT:  # As when only a part of each head turns.
+        parts = [_joined(a, b, axis) for a, b in zip(q.operands, k.operands, strict=True)]
+        return rebuilt(q, parts) if all(parts) and q.attributes["axis"] == x.ndim - 1 else None
+    angles, sources = q.operands[1:], [q.operands[0], k.operands[0]]
+    if angles != k.operands[1:] or any(t.ndim >= -axis and t.shape[axis] > 1 for t in angles):
+        return None
+    if not (norms := _head_norms(*sources)):
+        both = _side_by_side(sources, axis)
+        return both and rebuilt(q, [both, *angles])
+    sources, gains, epsilon = norms
+    if not all(g.constant for g in gains) or not (both := _side_by_side(sources, axis)):
+        return None
+    by_head = concat(
+        expand(reshape(gain, [-1]), (v.shape[axis], *[1] * (-axis - 2), gain.size))
+        for gain, v in zip(gains, sources, strict=True)
+    )
+    squares = REDUCE.result(both, axes=(x.ndim - 1,), kind="sum_square", wide=True)
+    return rebuilt(q, [both, *angles, by_head, squares], epsilon=epsilon)
+
+
+def _side_by_side(parts: list[Value], axis: int) -> Value | None:
+    """Their concatenation, if it takes no copy."""
+    both = joined_view(parts, parts[0].ndim + axis)
+    return both if isinstance(both, Value) and producer(both, STRIDED) else None
 
 
 def fuse_rotary(program: Program, step: Step) -> Operand | None:
@@ -81,13 +130,20 @@ def fuse_head_norms(program: Program, step: Step) -> Operand | None:
     """Qwen3 normalises each head of the queries and of the keys before it rotates them."""
     if step.operator is not CACHED_ATTENTION or len(step.inputs) != 6:
         return None
-    q, k = map(_before_norm, step.operands[:2])
-    if not q or not k:
+    if not (norms := _head_norms(*step.operands[:2])):
         return None
-    gains, epsilon = [q[1].operands[1], k[1].operands[1]], q[1].attributes["epsilon"]
-    if gains[0].dtype != gains[1].dtype or k[1].attributes["epsilon"] != epsilon:
+    sources, gains, epsilon = norms
+    return rebuilt(step, [*sources, *step.inputs[2:], *gains], epsilon=epsilon)
+
+
+def _head_norms(*heads: Value) -> tuple[list[Value], list[Value], float] | None:
+    """If all come from RMS norms that differ only in their gains: inputs, gains and epsilon."""
+    found = [each for each in map(_before_norm, heads) if each]
+    gains = [norm.operands[1] for _, norm in found]
+    kinds = {(norm.operands[1].dtype, norm.attributes["epsilon"]) for _, norm in found}
+    if len(found) < len(heads) or len(kinds) > 1:
         return None
-    return rebuilt(step, [q[0], k[0], *step.inputs[2:], *gains], epsilon=epsilon)
+    return [x for x, _ in found if isinstance(x, Value)], gains, kinds.pop()[1]
 
 
 def _before_norm(heads: Value) -> tuple[Operand, Step] | None:

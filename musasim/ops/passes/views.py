@@ -10,9 +10,12 @@ import numpy as np
 
 from musasim.ops.kernels.layout import View, merge_axes
 from musasim.ops.limits import MAX_AXES
+from musasim.ops.operators.elementwise import cast
 from musasim.ops.operators.linear import MATMUL
 from musasim.ops.operators.movement import CONCAT, RESHAPE, STRIDED, TRANSPOSE, reshape, transpose
-from musasim.ops.passes.program import Program, producer, rebuilt
+from musasim.ops.operators.reductions import REDUCE
+from musasim.ops.operators.sampling import RESIZE
+from musasim.ops.passes.program import Program, cast_source, producer, rebuilt
 from musasim.ops.registry import Operand
 from musasim.ops.tensor import Storage, Tensor
 from musasim.ops.values import Step, Value
@@ -122,6 +125,46 @@ def joined_view(parts: Sequence[Value], axis: int) -> Operand | None:
         return None
     whole = _as_value(roots[0], View(first.tensor, tuple(shape), tuple(strides), first.offset))
     return reshape(whole, (*first.shape[:axis], total, *first.shape[axis + 1 :]))
+
+
+def reduce_in_place(program: Program) -> None:
+    """Reduce all of a tensor's rows where they lie, if that moves less than a copy of some."""
+    results: dict[object, Operand] = {}
+    for step in program.steps():
+        x = step.operands[0] if step.operator is REDUCE else None
+        if x is None or step.attributes["axes"] != (x.ndim - 1,) or not x.size:
+            continue
+        (root, view), width = _located(x), x.shape[-1]
+        jumps = [stride * (n > 1) for n, stride in zip(x.shape[:-1], view.strides, strict=False)]
+        is_rows = not any(n % width for n in (root.size, view.offset, *jumps))
+        is_dense = merge_axes(view.shape, view.strides)[1] == [[1]]
+        if is_dense or not is_rows or view.strides[-1] != 1 or root.size > 3 * x.size:
+            continue
+        key = root, width, step.attributes["kind"], step.outputs[0].dtype
+        if key not in results:
+            results[key] = rebuilt(step, [reshape(root, (-1, width))], axes=(1,))
+        strides, shape = (*(jump // width for jump in jumps), 1), step.outputs[0].shape
+        own = STRIDED.result(
+            results[key], shape=shape, strides=strides, offset=view.offset // width
+        )
+        program.replace(step.outputs[0], own)
+
+
+def widen_early(program: Program, step: Step) -> Operand | None:
+    """A model's last cast takes no pass of its own, if a resize or a concatenation can write it."""
+    result = step.outputs[0]
+    narrow = cast_source(result)
+    moving = producer(narrow, RESIZE, CONCAT)
+    if not narrow or not moving or narrow.nbytes >= result.nbytes or result not in program.outputs:
+        return None
+    if moving.operator is RESIZE:
+        gains = 4 * moving.operands[0].size <= result.size
+    else:
+        places = map(_located, moving.operands)
+        gains = all(v.strides[-1] == 1 and not producer(root, RESHAPE) for root, v in places)
+    if not gains or not program.has_one_user(narrow):
+        return None
+    return rebuilt(moving, [cast(part, result.dtype) for part in moving.operands])
 
 
 def _located(value: Value) -> tuple[Value, View]:

@@ -129,3 +129,27 @@ def test_a_recurrent_step_is_a_gemm_and_one_more_launch(launches, kind, gates, h
     y = g.node(kind, x, *weights, bias, hidden_size=8, **how)
     found = launches(g, linear(g, y, 8, depth=8))
     assert found == ["elementwise", *["matmul", "elementwise"] * 5, "matmul"]
+
+
+def test_a_roll_along_two_axes_is_one_gather(launches):
+    g = Builder()
+    x = linear(g, g.feed(normal(2, 4, 6, WIDTH)), WIDTH)
+    for axis in (1, 2):
+        x = g.Concat(g.Slice(x, [1], [9], [axis]), g.Slice(x, [0], [1], [axis]), axis=axis)
+    y = g.MatMul(g.Transpose(x, perm=[0, 2, 1, 3]), normal(WIDTH, 8))
+    assert launches(g, y) == ["elementwise", "matmul", "gather", "matmul"]
+
+
+def test_a_last_resize_or_concatenation_writes_float32(launches):
+    g = Builder()
+    x = norm(g, g.feed(normal(2, 3, 4, WIDTH)))
+    grown = g.Resize(linear(g, x, 8), None, np.float32([1, 1, 2, 2]), mode="linear")
+    joined = g.Concat(linear(g, x, 8, 1), linear(g, x, 16, 2), axis=3)
+    assert sorted(launches(g, grown, joined)) == ["layer_norm", *["matmul"] * 3, "resize"]
+
+
+def test_a_convolution_adds_some_channels_where_they_lie(launches):
+    g = Builder()
+    x = g.Slice(conv(g, g.feed(normal(2, 3, 6, 6)), 3, 16, 3), [8], [16], [1])
+    y = conv(g, g.Add(x, conv(g, x, 8, 8, 3)), 8, 8)
+    assert launches(g, y) == ["elementwise", "conv", "conv", "conv", "transpose"]

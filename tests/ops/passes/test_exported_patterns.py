@@ -91,6 +91,44 @@ def test_grouped_queries_with_a_rotary_embedding(launches):
     assert launches(g, y) == ["layer_norm", "matmul", "rotary", "attention", "matmul"]
 
 
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(
+    ("turning", "normed", "expected"),
+    [(8, True, ["reduce", "rotary"]), (6, False, ["rotary", "concat"]), (8, False, ["rotary"])],
+)
+def test_queries_and_keys_turn_together(launches, interleaved, turning, normed, expected):
+    g = Builder(opset=23)
+    x = norm(g, g.feed(normal(BATCH, TOKENS, WIDTH)))
+    cos, sin = map(g.weight, normal(2, TOKENS, turning) / 2)
+
+    def rotated(seed):
+        y = heads(g, x, seed)
+        y = g.RMSNormalization(y, normal(8, seed=seed), epsilon=0.5) if normed else y
+        part, half = g.Slice(y, [0], [turning], [3]), turning // 2
+        if interleaved:
+            even, odd = (g.Slice(part, [start], [8], [3], [2]) for start in (0, 1))
+            pairs = g.Concat(g.Unsqueeze(g.Neg(odd), [4]), g.Unsqueeze(even, [4]), axis=4)
+            turned = g.Reshape(pairs, [0, 0, 0, -1])
+        else:
+            low, high = (g.Slice(part, [start], [start + half], [3]) for start in (0, half))
+            turned = g.Concat(g.Neg(high), low, axis=3)
+        part = g.Add(g.Mul(part, cos), g.Mul(turned, sin))
+        return g.Concat(part, g.Slice(y, [turning], [8], [3]), axis=3)
+
+    y = attended(g, rotated(1), rotated(2), heads(g, x, 3))
+    assert launches(g, y) == ["layer_norm", "matmul", *expected, "attention", "matmul"]
+
+
+def test_cosine_attention_finds_its_lengths_in_one_launch(launches):
+    g = Builder(opset=18)
+    x = linear(g, norm(g, g.feed(normal(BATCH, TOKENS, WIDTH))), 3 * WIDTH)
+    x = g.Transpose(g.Reshape(x, [BATCH, TOKENS, 3, HEADS, -1]), perm=[2, 0, 3, 1, 4])
+    *qk, v = (g.Gather(x, np.array(part)) for part in range(3))
+    q, k = (g.Div(y, g.Max(g.ReduceL2(y, [3]), 1e-12)) for y in qk)
+    found = launches(g, attended(g, q, k, v))
+    assert found[1:-1] == ["matmul", "reduce", "elementwise", "elementwise", "attention"]
+
+
 def test_a_gated_mlp_has_one_projection(launches):
     g = Builder()
     x = norm(g, g.feed(normal(BATCH, TOKENS, WIDTH)))
