@@ -3,10 +3,10 @@
     musasim bench --json > bench.json && musasim calibrate bench.json -o gpu.toml
     python benchmarks/predicted_models.py gpu.toml [--models NAME ...] [--batches 1 8 32]
 
-Each model is timed on this machine's GPU and on the simulator. Any of torchvision's classifiers
-may be named. `--save` keeps the GPU's times as a CSV file of model, batch and us, and `--measured`
-takes the models and their times from one. The exit status is 1 on a missed target, and 2
-on bad input. It needs torch and torchvision.
+Each model is timed on this machine's GPU and on the simulator. Any of torchvision's classifiers,
+or of architectures.py, may be named. `--save` keeps the GPU's times as a CSV file of model, batch
+and us, and `--measured` takes the models and their times from one. The exit status is 1 on a missed
+target, and 2 on bad input. It needs torch, torchvision and transformers.
 """
 
 from __future__ import annotations
@@ -22,9 +22,10 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torchvision
-from architectures import TARGETED, TRANSFORMERS, build, export
+from architectures import CONFIGURED, TARGETED, TRANSFORMERS, build, export
 
 import musasim
 from musasim import files, ops
@@ -43,16 +44,23 @@ Job = tuple[str, int]
 Exported = tuple[Path, dict[str, Any]]
 
 
-def exported(job: Job, folder: str) -> Exported:
+def exported(name: str, folder: str) -> Exported:
+    """With an open batch, as models.py exports it."""
     torch.set_num_threads(2)
-    path = Path(folder, "{}-{}.onnx".format(*job))
-    return path, export(*build(*job), path)
+    path = Path(folder, f"{name}.onnx")
+    return path, export(*build(name, max(BATCHES)), path, axes=1)
 
 
 def export_all(jobs: list[Job], folder: str) -> dict[Job, Exported]:
     """Side by side, and all before the first is timed."""
+    names = list(dict(jobs))
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        return dict(zip(jobs, pool.map(exported, jobs, [folder] * len(jobs)), strict=True))
+        found = dict(zip(names, pool.map(exported, names, [folder] * len(names)), strict=True))
+
+    def at_batch(feeds: dict[str, Any], batch: int) -> dict[str, Any]:
+        return {key: np.resize(x, (batch, *x.shape[1:])) for key, x in feeds.items()}
+
+    return {(name, n): (found[name][0], at_batch(found[name][1], n)) for name, n in jobs}
 
 
 def microseconds(path: Path, feeds: dict[str, Any], precision: str, **options: Any) -> float:
@@ -108,7 +116,7 @@ def compare(arguments: argparse.Namespace) -> int:
     load_profile(arguments.profile)
     measured = read_times(arguments.measured) if arguments.measured else {}
     jobs = list(measured or product(arguments.models, arguments.batches))
-    known = [*TRANSFORMERS, *torchvision.models.list_models(torchvision.models)]
+    known = [*TRANSFORMERS, *CONFIGURED, *torchvision.models.list_models(torchvision.models)]
     for name, _ in jobs:
         if name not in known:
             raise UsageError(f"there is no model {name!r}. {suggestion(name, known)}")
