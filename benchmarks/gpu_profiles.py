@@ -116,6 +116,7 @@ def like(h100: Profile, card: str) -> Profile:
 def write(profile: Profile) -> None:
     path, table = PROFILES / f"{profile.name}.toml", "gpu"
     lines = [path.read_text().partition(MARK)[0] + MARK.strip()]
+    lines.append('weighs_tilings = { value = true, kind = "assumed", source = "tuned" }')
     for key, value in profile.parameters():
         if key not in profile.provenance or not (key in FITTED or key.startswith("implementation")):
             continue

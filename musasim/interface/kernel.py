@@ -77,10 +77,16 @@ class Cost:
     """Bytes that the tiles fetch, each for itself, from the cache."""
     scatter: float = 0
     """The bytes that they do not use, of the cache lines that those loads touch."""
+    padding: float = 0
+    """Bytes of zeros that they copy, from a few cache lines that all of them share."""
+    contention: float = 0
+    """Loads that queue one after another, because many tiles want the same cache line at once."""
     gathers: float = 0
     """Rows of input whose address a tile has to work out, as a convolution does at each step."""
     finishing: float = 0
     """Further operations, on the vector units, that turn the tiles' sums into results."""
+    operands: float = 0
+    """Values that the tiles load for those operations, such as biases and residuals."""
     implementation: str = "musasim"
     """Whose code it is: efficiency belongs to an implementation, not to the chip."""
     cached: bool = True

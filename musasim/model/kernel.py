@@ -46,8 +46,11 @@ class Terms(NamedTuple):
     depth: Any
     reloads: Any
     scatter: Any
+    padding: Any
+    contention: Any
     gathers: Any
     finishing: Any
+    operands: Any
 
 
 class KernelTimes(NamedTuple):
@@ -93,10 +96,12 @@ def kernel_times(chip: Gpu, code: Any, terms: Terms, misses: Misses) -> KernelTi
         + (terms.reloads + terms.scatter * code.scatter_loss) / code.reload_rate
         + terms.finishing / code.finish_rate
         + (terms.tiles * code.tile_time + terms.gathers * code.gather_time) / chip.processors
+        + terms.operands * code.operand_time / chip.processors
     )
     # A last wave of tiles leaves multiprocessors idle, unless the code then turns to smaller tiles.
     idle = -terms.tiles % chip.processors / larger(terms.tiles, 1)
-    compute = busy * (1 + code.tail_loss * idle) + terms.depth * code.depth_time
+    queued = terms.contention * code.contention_time + terms.padding / code.padding_rate
+    compute = busy * (1 + code.tail_loss * idle) + terms.depth * code.depth_time + queued
 
     missed, waited_for = misses
     from_memory = missed / (chip.memory_bandwidth * code.memory_efficiency)
@@ -124,8 +129,11 @@ def terms_of(chip: Gpu, cost: Cost) -> Terms:
         cost.depth,
         cost.reloads,
         cost.scatter,
+        cost.padding,
+        cost.contention,
         cost.gathers,
         cost.finishing,
+        cost.operands,
     )
 
 

@@ -53,6 +53,7 @@ _BUILT_IN = {
     r"\bB200": "b200",
 }
 _GUESS = Provenance("assumed", "a first guess, which the measurements did not move")
+_AS_TUNED = Provenance("assumed", "each measured time is that of the fastest tiling")
 _NOISE_OF_TUNED_KERNELS = 0.1
 _MAX_CACHED_STATES = 30
 _LONG_KERNEL = 5e-4
@@ -177,6 +178,8 @@ class GpuModel(RowModel[GpuRow]):
             start = structs.replace(
                 start, implementation=start.implementation | {BLAS: Implementation()}
             )
+        if any(row.implementation == OURS and is_tuned(row) for row in rows):
+            start = start.with_values({"gpu.weighs_tilings": True}, _AS_TUNED)
         guesses = {
             key: guess
             for key, (_, _, guess) in self._parameters(start, rows).items()

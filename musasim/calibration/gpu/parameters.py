@@ -66,15 +66,19 @@ _ALL = IMPLEMENTATION | {
     "tail_loss": Bounds(0.02, 1, 0.7),
     "scatter_loss": Bounds(0.01, 1, 0.3),
     "gather_time": Bounds(1e-12, 1e-6, 1e-9),
+    "padding_rate": _rate(3e12),
+    "contention_time": Bounds(1e-12, 1e-6, 1e-9),
+    "operand_time": Bounds(1e-13, 1e-7, 4e-11),
 }
 
-_GENERAL, _LINES = "musasim", "musasim-lines"
+_GENERAL, _LINES, _GEMV = "musasim", "musasim-lines", "musasim-gemv"
 _GEMM, _CONVOLUTION = "musasim-tiled-product", "musasim-tiled-convolution"
 _STREAMING = {"memory_efficiency": _GENERAL, "overlap": _GENERAL}
 _SMALL_TILES = _STREAMING | {"latency": _GEMM}
 _TILES = _SMALL_TILES | dict.fromkeys(
     ("tile_time", "depth_time", "reload_rate", "finish_rate", "tail_loss"), _GEMM
 )
+_TILES |= dict.fromkeys(("padding_rate", "contention_time", "operand_time"), _GEMM)
 _LIKE_LINES = {"memory_efficiency": _LINES, "latency": _LINES}
 _FAMILIES: dict[str, tuple[str, dict[str, str]]] = {
     _GENERAL: ("vector_efficiency matrix_efficiency", _STREAMING),
@@ -91,6 +95,15 @@ _FAMILIES: dict[str, tuple[str, dict[str, str]]] = {
         "vector_efficiency depth_time",
         _TILES | {"scatter_loss": _CONVOLUTION},
     ),
+    "musasim-tiled-halo": ("matrix_efficiency latency reload_rate finish_rate depth_time", _TILES),
+    "musasim-tiled-quantized": ("matrix_efficiency latency depth_time finish_rate", _TILES),
+    _GEMV: ("memory_efficiency cache_efficiency latency depth_time", {}),
+    f"{_GEMV}-quantized": (
+        "vector_efficiency latency depth_time overlap",
+        {"memory_efficiency": _GEMV},
+    ),
+    "musasim-cached-attention": ("latency depth_time reload_rate", _STREAMING),
+    "musasim-sampling": ("latency depth_time", {}),
     "musasim-tiled-attention": (
         "vector_efficiency matrix_efficiency depth_time tail_loss",
         _SMALL_TILES,
@@ -165,6 +178,9 @@ def _affects(cost: Cost) -> list[str]:
         "depth_time": cost.depth,
         "reload_rate": cost.reloads,
         "scatter_loss": cost.scatter,
+        "padding_rate": cost.padding,
+        "contention_time": cost.contention,
+        "operand_time": cost.operands,
         "gather_time": cost.gathers,
         "finish_rate": cost.finishing,
         "tail_loss": cost.tiles,

@@ -195,7 +195,7 @@ def _our_methods(profile: Profile, case: Case) -> Sequence[tuple[Cost, ...]]:
     from musasim.perf.bench.workloads import has_workload, time_operator
 
     chip = profile.gpu
-    limits = chip.processors, chip.warp_size, chip.shared_memory
+    limits = chip.processors, chip.warp_size, chip.shared_memory, chip.weighs_tilings
     key = case, chip.dialect, chip.arch, limits, BLAS in profile.implementation
     if key not in _planned and has_workload(case):
         try:

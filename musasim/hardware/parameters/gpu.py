@@ -103,8 +103,11 @@ class Implementation(Section, frozen=True, kw_only=True):
     depth_time: Annotated[Time, about("the wait for each term that a tile adds up")] = 0.0
     reload_rate: Annotated[Bandwidth, about("all tiles' loads from the cache")] = inf
     scatter_loss: Annotated[Fraction, about("share of touched lines' unused bytes loaded")] = 1.0
+    padding_rate: Annotated[Bandwidth, about("all tiles' copies of zeros")] = inf
+    contention_time: Annotated[Time, about("a cache line's time for each load in its queue")] = 0.0
     gather_time: Annotated[Time, about("a multiprocessor's time to locate a row of input")] = 0.0
     finish_rate: Annotated[OperationRate, about("all tiles' work on their finished sums")] = inf
+    operand_time: Annotated[Time, about("a multiprocessor's, for each value in that work")] = 0.0
     tail_loss: Annotated[Fraction, about("share of a last wave's idle places that is lost")] = 1.0
     overlap: Annotated[Factor, about("1: memory and compute times add; more: they overlap")] = 1e3
 
@@ -112,7 +115,8 @@ class Implementation(Section, frozen=True, kw_only=True):
 IMPLEMENTATIONS = (
     *("musasim", "blas", "musasim-lines", "musasim-lines-columns", "musasim-pool"),
     *("musasim-gather", "musasim-transpose", "musasim-depthwise", "musasim-tiled"),
-    "musasim-winograd",
+    *("musasim-winograd", "musasim-gemv", "musasim-gemv-quantized", "musasim-cached-attention"),
+    *("musasim-sampling", "musasim-tiled-halo", "musasim-tiled-quantized"),
     *(f"musasim-tiled-{name}" for name in ("product", "convolution", "attention", "plain")),
     *(f"blas-{name}" for name in ("attention", "grouped", "quantize")),
 )

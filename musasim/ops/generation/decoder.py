@@ -19,7 +19,7 @@ from musasim.interface.stream import Event
 from musasim.ops.dtypes import INT32, INT64, UINT32
 from musasim.ops.generation.tracing import cache_fillers, require_decoder, trace_logits
 from musasim.ops.graph import Graph
-from musasim.ops.kernels.decoding.next_token import SETTINGS, settings_words
+from musasim.ops.kernels.decoding.next_token import SETTINGS, sampling_passes, settings_words
 from musasim.ops.kernels.layout import next_power_of_two
 from musasim.ops.operators.decoding import NEXT_TOKEN, KvCache
 from musasim.ops.passes import optimise
@@ -83,6 +83,7 @@ class Decoder(Resource):
         self._device, self._graph, self._precision, self._limit = device, graph, precision, limit
         self._weights = Weights(self, device, load=True)
         self._plans: Plans | None = None
+        self._passes = 0
 
     def plans(self, length: int) -> Plans:
         """For texts of this many tokens. A cache that is too small is replaced by a larger one."""
@@ -150,6 +151,7 @@ class Decoder(Resource):
             plans.prompt.launch()
         seed = (sampling.seed ^ sampling.seed >> 32) % 2**32
         settings = settings_words(sampling.temperature, sampling.top_k, sampling.top_p, seed)
+        self._passes = sampling_passes(sampling.temperature, sampling.top_k, sampling.top_p)
         plans.token.write(
             {"ids": padded[:, [last]], "places": places[:, [last]], "settings": settings}
         )
@@ -160,7 +162,7 @@ class Decoder(Resource):
         outputs = cache_fillers(logits)
         if tokens == 1:
             settings = Value((SETTINGS.itemsize // UINT32.itemsize,), UINT32)
-            outputs = [NEXT_TOKEN(logits, settings, *inputs.values())]
+            outputs = [NEXT_TOKEN(logits, settings, *inputs.values(), passes=lambda: self._passes)]
             inputs["settings"] = settings
         program = optimise(outputs, precision=self._precision, has_weights=True)
         lowering = Lowering(self._device, program, inputs)

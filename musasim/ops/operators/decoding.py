@@ -111,5 +111,5 @@ def attend(
     return transpose(mixed, (0, 2, 1, 3))
 
 
-NEXT_TOKEN = Operator("next_token", lambda *_: ((1,), INT32), next_token, folds=False)
+NEXT_TOKEN = Operator("next_token", lambda *_, **__: ((1,), INT32), next_token, folds=False)
 """Inputs: logits, settings, and the plan's own inputs of the token and its place, which it sets."""

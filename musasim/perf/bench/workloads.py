@@ -13,7 +13,7 @@ from musasim import dtypes, ops
 from musasim.interface.rank import Rank
 from musasim.ops.dtypes import INT64, UINT8
 from musasim.ops.graph import Graph, Input, Node
-from musasim.ops.kernels.decoding.next_token import settings_words
+from musasim.ops.kernels.decoding.next_token import sampling_passes, settings_words
 from musasim.ops.kernels.linear.blocks import quantized_shapes
 from musasim.ops.operators.decoding import NEXT_TOKEN, KvCache, Past, attend
 from musasim.ops.operators.weights import Quantized
@@ -203,9 +203,11 @@ class Workloads:
         return self._next_token(words, temperature=0.02)
 
     def _next_token(self, words: int, temperature: float) -> Workload:
-        settings = constant(settings_words(temperature, top_k=40, top_p=0.9, seed=0))
+        sampling = temperature, 40, 0.9
+        settings = constant(settings_words(*sampling, seed=0))
+        passes = functools.partial(sampling_passes, *sampling)
         state = [constant(np.full((1, 1), start, INT64)) for start in (0, 1)]
-        return Workload([(1, words)], lambda logits: NEXT_TOKEN(logits, settings, *state))
+        return Workload([(1, words)], lambda x: NEXT_TOKEN(x, settings, *state, passes=passes))
 
     def _graph(self, workload: Workload) -> Graph:
         shapes, names = list(workload.inputs), [f"x{n}" for n in range(len(workload.inputs))]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
-from musasim.interface.kernel import In, InOut, Kernel, Out, Scalar, Scratch
+from musasim.interface.kernel import Cost, In, InOut, Kernel, Out, Scalar, Scratch
 from musasim.ops.context import Context
 from musasim.ops.dtypes import FLOAT32, INT32, INT64, UINT32, Array, widen
 from musasim.ops.kernels.layout import ceil_div, pack_size
@@ -13,6 +15,7 @@ from musasim.ops.tensor import Tensor
 
 SETTINGS = struct(temperature=FLOAT32, top_p=FLOAT32, top_k=UINT32, seed=UINT32, arrivals=UINT32)
 MAX_BLOCKS = 32
+_CUTOFF_PASSES = 3
 _STEPS_PER_NAT = 1 << 19
 _MAX_GAP = (1 << 24) - 1
 
@@ -22,10 +25,26 @@ def settings_words(temperature: float, top_k: int, top_p: float, seed: int) -> A
     return np.array([(temperature, top_p, top_k, seed, 0)], SETTINGS).view(UINT32)
 
 
+def sampling_passes(temperature: float, top_k: int, top_p: float) -> int:
+    """How often one block reads all the logits, once the largest is known."""
+    return bool(temperature) * (
+        1 + _CUTOFF_PASSES * bool(top_k) + (1 + _CUTOFF_PASSES) * (top_p < 1)
+    )
+
+
 def next_token(
-    ctx: Context, choice: Tensor, logits: Tensor, settings: Tensor, token: Tensor, place: Tensor
+    ctx: Context,
+    choice: Tensor,
+    logits: Tensor,
+    settings: Tensor,
+    token: Tensor,
+    place: Tensor,
+    passes: Callable[[], int] = int,
 ) -> None:
-    """Write the choice to `token` too, and add 1 to `place`. It is -1 if the logits overflowed."""
+    """Write the choice to `token` too, and add 1 to `place`. It is -1 if the logits overflowed.
+
+    `passes()` is the settings' `sampling_passes`, for the cost alone.
+    """
     threads, run = min(1024, ctx.properties.threads_per_block), pack_size([logits], logits.size)
     blocks = min(ceil_div(logits.size, threads * run), MAX_BLOCKS)
     text = source(
@@ -38,7 +57,12 @@ def next_token(
     params = [Out(INT32), In(logits.dtype), Scalar(INT32), InOut(UINT32), Out(INT64)]
     params += [InOut(INT64), Scratch(UINT32)]
     args = choice, logits, logits.size, settings, token, place, ctx.empty((blocks, 2), UINT32)
-    ctx.launch(Kernel("next_token", params, text, _twin), *args, grid=blocks, block=threads)
+    nbytes, each = logits.nbytes, ceil_div(logits.size, threads)
+
+    def cost(*_: object) -> Cost:
+        return Cost(bytes=nbytes, depth=passes() * each, implementation="musasim-sampling")
+
+    ctx.launch(Kernel("next_token", params, text, _twin, cost), *args, grid=blocks, block=threads)
 
 
 def _twin(

@@ -18,6 +18,8 @@ from musasim.ops.kernels.matrix.tilings import Tiling, fragment_definitions, fra
 from musasim.ops.kernels.matrix.walk import Divisor, bytes_of
 from musasim.ops.tensor import Tensor
 
+# Roughly, the instructions that take one code to its place in shared memory.
+UNPACKING_OPERATIONS = 4
 # From the largest to the smallest: m, n, k, and a worker's m and n.
 _TENSOR_CORE_TILES = ((128, 128, 64, 64, 32), (64, 64, 128, 32, 16), (32, 32, 256, 16, 16))
 _SIMT_TILES = ((64, 64, 32, 4, 4), (16, 32, 128, 2, 1))
@@ -106,6 +108,8 @@ def quantized_gemm(
             tiles=tiles(tiling),
             depth=depth,
             reloads=tiles(tiling) * (tiling.m * x.nbytes / rows + tiling.n * one / columns),
+            finishing=tiles(tiling) * tiling.n * depth * UNPACKING_OPERATIONS,
+            implementation=f"musasim-tiled-{'quantized' if tiling.fragment else 'plain'}",
         ),
         largest_index=out.size,
         grid=tiles(tiling),

@@ -118,7 +118,12 @@ def gemv(
     inputs = [x.dtype, (gain or x).dtype, *stored, *stored, *dtypes[2:]]
     params = [Out(out.dtype), Scalar(INT32), Scalar(FLOAT32), *map(In, inputs)]
     moved = sum(each.nbytes for each in (out, x, gain, *matrices, *operands) if each is not None)
-    cost = Cost(bytes=moved, operations=2 * len(matrices) * first.rows * depth)
+    cost = Cost(
+        bytes=moved,
+        operations=2 * len(matrices) * first.rows * depth,
+        depth=depth,
+        implementation="musasim-gemv-quantized" if first.bits else "musasim-gemv",
+    )
     buffers = [buffer for matrix in matrices for buffer in (matrix.values, matrix.codings)]
     ctx.launch(
         Kernel("gemv", params, text, _Twin(matrices, depth, epilogue), cost),
