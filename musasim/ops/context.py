@@ -33,6 +33,8 @@ def under_each_method(costs: Sequence[Cost], choice: Choice | None) -> list[Meth
     chosen, methods = choice or ((), [()])
     rest = list(costs)
     for cost in chosen:
+        if cost not in rest:  # The tuner weighed a stand-in, such as attention without its mask.
+            return [tuple(costs)]
         rest.remove(cost)
     return [(*rest, *method) for method in methods]
 
