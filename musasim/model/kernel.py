@@ -103,7 +103,7 @@ def kernel_times(chip: Gpu, code: Any, terms: Terms, misses: Misses) -> KernelTi
     queued = terms.contention * code.contention_time + terms.padding / code.padding_rate
     compute = busy * (1 + code.tail_loss * idle) + terms.depth * code.depth_time + queued
 
-    missed, waited_for = misses
+    missed, waited_for, switched = misses
     from_memory = missed / (chip.memory_bandwidth * code.memory_efficiency)
     from_cache = (1 - missed) / (chip.cache_bandwidth * code.cache_efficiency)
     memory = terms.bytes * (from_memory + from_cache)
@@ -113,7 +113,8 @@ def kernel_times(chip: Gpu, code: Any, terms: Terms, misses: Misses) -> KernelTi
     ratio = smaller(memory, compute) / larger(longer, sys.float_info.min)
     both = longer * (1 + ratio**code.overlap) ** (1 / code.overlap)
     throttled = terms.matrix * terms.at_peak / chip.sustained_share - chip.boost_credit
-    seconds = waited_for * chip.miss_latency + larger(both, throttled)
+    wait = waited_for * chip.miss_latency + (1 - waited_for) * switched * chip.switch_latency
+    seconds = wait + larger(both, throttled)
     return KernelTimes(
         chip.kernel_latency + code.latency, seconds, memory, compute, busy, throttled
     )

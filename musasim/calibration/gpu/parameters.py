@@ -46,6 +46,7 @@ HOST = {
     "mtlink.copy_efficiency": Bounds(0.01, 1, 0.8),
     "mtlink.latency": _time(5e-6),
 }
+SWITCH = {"gpu.switch_latency": _time(3e-7)}
 COLD = {"gpu.miss_latency": _time(5e-7)}
 POWER = {"gpu.sustained_share": Bounds(0.1, 1, 0.65), "gpu.boost_credit": _time(1e-4)}
 IMPLEMENTATION = {
@@ -88,7 +89,10 @@ _FAMILIES: dict[str, tuple[str, dict[str, str]]] = {
     "musasim-transpose": ("latency", _LIKE_LINES),
     "musasim-gather": ("", _LIKE_LINES | {"latency": "musasim-transpose"}),
     "musasim-winograd": ("memory_efficiency cache_efficiency latency", {}),
-    "musasim-depthwise": ("vector_efficiency depth_time finish_rate", _SMALL_TILES),
+    "musasim-depthwise": (
+        "vector_efficiency latency depth_time reload_rate gather_time finish_rate",
+        _STREAMING,
+    ),
     _GEMM: ("", _TILES | {"matrix_efficiency": _CONVOLUTION}),
     _CONVOLUTION: ("matrix_efficiency latency scatter_loss gather_time", _TILES),
     "musasim-tiled-plain": (

@@ -41,9 +41,18 @@ class Case(NamedTuple):
         return (name, int(bits)) if bits in ("4", "8") else (self.warm.op, 0)
 
 
+def is_switch(op: str) -> bool:
+    """Whether its time is what a kernel takes more among others than when it repeats."""
+    return op.endswith("_switch")
+
+
 def all_cases() -> Iterator[Case]:
     """Powers of two and their neighbours: a spread of sizes that belongs to no one model."""
     yield from (Case("launch", op) for op in ("kernel_launch", "graph_launch"))
+    for shape in (64, 256), (160, 320), (96, 448):
+        yield Case("launch", "encoder_switch", shape, "fp16")
+    for shape in (48, 48), (96, 24), (192, 12):
+        yield Case("launch", "bottleneck_switch", shape, "fp16")
     for op, nbytes in product((*HOST_COPIES, "d2d"), (1 << 12, 1 << 20, 1 << 27)):
         yield Case("copy", op, (nbytes,))
     yield Case("copy", "h2d_d2h_pinned", (1 << 27,))
@@ -56,6 +65,7 @@ def all_cases() -> Iterator[Case]:
     larger = [*_llm_gemms(), *_transformer_layers(), *_groups(), *_wide_convolutions(), *_glue()]
     yield from larger
     yield from (case._replace(op=case.op + COLD) for case in larger[::3])
+    yield from _plain_gemms()
     yield from _between_gemms()
     yield from _decoder_layers()
     yield from _library()
@@ -230,6 +240,17 @@ def _glue() -> Iterator[Case]:
     for rows, (wide, narrow) in product((1, 28), ((224, 12), (640, 40), (1280, 320))):
         yield Case("gemm", "linear_bias", (rows, narrow, wide), "fp16")
         yield Case("gemm", "linear_bias", (rows, wide, narrow), "fp16")
+
+
+def _plain_gemms() -> Iterator[Case]:
+    """Without an epilogue the vendor's BLAS mostly wins, so these tell its costs from ours."""
+    matrices = (448, 112), (160, 640), (896, 224), (640, 640), (2560, 640), (896, 3584)
+    for rows, matrix in product((48, 160, 1280, 5120), matrices):
+        yield Case("gemm", "linear", (rows, *matrix), "fp16")
+    for matrix in matrices[:4]:
+        yield Case("gemm", "linear", (24576, *matrix), "fp16")
+    for rows, matrix in product((48, 160), matrices[2:]):
+        yield Case("gemm", f"linear{COLD}", (rows, *matrix), "fp16")
 
 
 def _between_gemms() -> Iterator[Case]:

@@ -27,6 +27,8 @@ TEAM, APPEND_TEAMS = 32, 4
 THREADS, LOADS = 512, 4
 MAX_RUN = 8
 MAX_SPLITS = 32
+# Joining the splits takes about as long as this many rounds of loads.
+JOINING_ROUNDS = 2
 _STRIDES = struct(offset=INT32, token=INT32, head=INT32)
 _PROBLEM = struct(
     capacity=INT32, window=INT32, scale=FLOAT32, epsilon=FLOAT32, q=_STRIDES, k=_STRIDES, v=_STRIDES
@@ -139,7 +141,14 @@ def cached_attention(
 
     def cost_now(*_: object) -> Cost:
         seen = min(length() + 1, window)
-        return Cost(bytes=seen * row_bytes + 2 * out_bytes, operations=4 * heads * seen * size)
+        rounds = ceil_div(seen * next_power_of_two(size // run), THREADS * LOADS)
+        return Cost(
+            bytes=seen * row_bytes + 2 * out_bytes,
+            operations=4 * heads * seen * size,
+            depth=min(rounds, ceil_div(rounds, splits) + JOINING_ROUNDS),
+            reloads=seen * row_bytes * heads // shared_heads,
+            implementation="musasim-cached-attention",
+        )
 
     params += [Out(out.dtype), Scratch(FLOAT32), InOut(UINT32)]
     parts = ctx.empty((heads, splits, size + 2), FLOAT32) if splits > 1 else None

@@ -23,6 +23,8 @@ MAX_SHARED_INPUTS = 80
 # With more, a thread waits for each line of the window in turn, unless its patch is `unrolled`.
 LINES_UNROLLED = 3
 MAX_UNROLLED_TAPS = 49
+# Roughly, the share of those waits that is left then.
+UNROLLED_WAIT = 0.6
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,7 @@ def depthwise_convolution(ctx: Context, problem: GemmProblem, patch: Patch) -> N
     count = math.prod(out.shape[:-2]) * spans * problem.batches // patch.run
     whole, lines = gemm_twin(problem), math.prod(taps[:-1])
     at_once = patch.unrolled or lines <= LINES_UNROLLED
+    loads = count * lines * ((patch.span - 1) * window.steps[-1] + 2 * taps[-1])
 
     def compute(inputs: Sequence[Array | None], operands: Sequence[Array | None]) -> Array:
         return whole(inputs, operands).swapaxes(0, -1)
@@ -123,7 +126,9 @@ def depthwise_convolution(ctx: Context, problem: GemmProblem, patch: Patch) -> N
             bytes=problem.bytes,
             operations=problem.operations,
             precision=problem.sums.name,
-            depth=0 if at_once else math.prod(taps),
+            depth=(lines > LINES_UNROLLED) * math.prod(taps) * (UNROLLED_WAIT if at_once else 1),
+            reloads=loads * patch.run * a.dtype.itemsize,
+            gathers=loads,
             finishing=out.size * finish.expr.operations,
             implementation="musasim-depthwise",
         ),
