@@ -112,7 +112,8 @@ def _fit_kind(
     assess: bool,
 ) -> None:
     before = result.profile
-    searched, all_fitted = _sample(rows, model.most_rows_searched), _sample(rows, MAX_ROWS_FITTED)
+    searched = _sample(rows, model.most_rows_searched)
+    all_fitted = _sample(rows, max(MAX_ROWS_FITTED, model.most_rows_searched))
     starts = model.starts(before, all_fitted)
     problem, point = fit(model, starts, searched, tick)
     if len(all_fitted) > len(searched):

@@ -66,7 +66,7 @@ _TARGETED = {"copy": "copy", "p2p": "copy", "elementwise": "elementwise", "gemm"
 
 class GpuModel(RowModel[GpuRow]):
     # Each kind of kernel has parameters of its own, and a sample could leave it too few rows.
-    most_rows_searched = 600
+    most_rows_searched = 1000
 
     def predict(self, profile: Profile, rows: Sequence[GpuRow]) -> Sequence[Prediction | None]:
         found: list[Prediction | None] = [None] * len(rows)
