@@ -199,6 +199,8 @@ def test_an_overflow_inside_a_fused_step_is_found(rank, case):
     ],
 )
 def test_keys_that_a_causal_mask_hides_are_not_visited(simulated, hidden, ahead, padded, share):
+    simulated.device().weighs_tilings = False  # The share depends on the tiles.
+
     def operations(mask):
         g = Builder()
         q, k, v = (g.feed(np.zeros(shape, "f4")) for shape in ((256, 8), (8, 256), (256, 8)))

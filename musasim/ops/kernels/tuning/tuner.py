@@ -65,8 +65,12 @@ def choose(
     plain = next(candidate for candidate in candidates if candidate.plain)
     if (device := device_to_tune(ctx, problem)) is None:
         return plain
-    if not device.times_are_real or os.environ.get("MUSASIM_TUNE") == "0":
-        return _by_model(ctx, device, problem, candidates)
+    is_off = os.environ.get("MUSASIM_TUNE") == "0"
+    if is_off or not device.times_are_real:
+        likely = device.weighs_tilings and not is_off
+        first = next(c for c in candidates if c.plain or _compiles(device, problem, c))
+        weighed = (c for c in candidates if c.rival or (likely and not c.unlikely))
+        return _by_model(ctx, device, problem, [first, *weighed])
     choices, key = _choices(_file_for(device.properties)), describe(problem)
     known = [candidate for candidate in candidates if candidate.name == choices.get(key)]
     if known or len(candidates) == 1:
@@ -90,15 +94,14 @@ def choose(
 def _by_model(
     ctx: Context, device: Device, problem: Problem, candidates: Sequence[Candidate[Problem]]
 ) -> Candidate[Problem]:
-    first = next(c for c in candidates if c.plain or _compiles(device, problem, c))
-    weighed = (c for c in candidates if c.rival or (device.weighs_tilings and not c.unlikely))
-    by_name = {c.name: c for c in (first, *weighed)}
+    by_name = {c.name: c for c in candidates}
     if len(by_name) == 1 or device.estimate(Cost(bytes=0)) is None:
-        return first
+        return candidates[0]
     known, key = _weighed.setdefault(device, {}), (describe(problem), *by_name)
     if key not in known:
         runs = {name: dry_run(device, problem, c.queue) for name, c in by_name.items()}
-        best = min(runs, key=lambda name: _modelled_seconds(device, runs[name].costs))
+        ranked = sorted(runs, key=lambda name: _modelled_seconds(device, runs[name].costs))
+        best = next(n for n in ranked if by_name[n].plain or _compiles(device, problem, by_name[n]))
         methods = [method for run in runs.values() for method in run.methods]
         known[key] = best, (tuple(runs[best].costs), methods)
     best, choice = known[key]
