@@ -108,7 +108,7 @@ def _convolution(name: str, *, transposed: bool) -> Operator:
         name,
         infer,
         launch,
-        takes_view=lambda index, view: index == 0 or (index > 3 and view.strides[-1] == 1),
+        takes_view=lambda index, view: index == 0 or (index > 3 and {*view.strides[-1:]} <= {0, 1}),
         writes_view=True,
         folds=False,
     )

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from musasim.ops.dtypes import is_float
 from musasim.ops.kernels.layout import View, merge_axes
 from musasim.ops.limits import MAX_AXES
 from musasim.ops.operators.elementwise import cast
@@ -162,7 +163,7 @@ def widen_early(program: Program, step: Step) -> Operand | None:
     else:
         places = map(_located, moving.operands)
         gains = all(v.strides[-1] == 1 and not producer(root, RESHAPE) for root, v in places)
-    if not gains or not program.has_one_user(narrow):
+    if not gains or not is_float(result.dtype) or not program.has_one_user(narrow):
         return None
     return rebuilt(moving, [cast(part, result.dtype) for part in moving.operands])
 

@@ -153,3 +153,17 @@ def test_a_convolution_adds_some_channels_where_they_lie(launches):
     x = g.Slice(conv(g, g.feed(normal(2, 3, 6, 6)), 3, 16, 3), [8], [16], [1])
     y = conv(g, g.Add(x, conv(g, x, 8, 8, 3)), 8, 8)
     assert launches(g, y) == ["elementwise", "conv", "conv", "conv", "transpose"]
+
+
+def test_a_resize_comes_before_a_cast_to_integers(run):
+    g = Builder()
+    x = g.feed(np.float32([[[[0.9, 2.9]]]]))
+    grown = g.Resize(x, None, np.float32([1, 1, 2, 2]), mode="linear")
+    (y,) = run(g.model(g.Cast(grown, to=7)), g.feeds)
+    assert y.tolist() == [[[[0, 1, 2, 2]] * 2]]
+
+
+def test_a_convolution_adds_one_element_of_an_input(launches):
+    g = Builder()
+    y = g.Add(conv(g, g.feed(normal(2, 8, 4, 4)), 8, 8), g.Gather(g.feed(normal(5)), np.array(3)))
+    assert launches(g, y) == ["elementwise", "conv"]
