@@ -214,14 +214,17 @@ def _attention(
 ) -> None:
     queries = 37
 
-    def heads(length: int) -> View:
-        return _random(ctx, rng, (2, length, 2, head), dtype).permute([0, 2, 1, 3])
+    def heads(length: int, leap: float = 1) -> View:
+        values = rng.standard_normal((2, length, 2, head))
+        values[0, 64:] *= leap
+        return View.of(ctx.constant(values.astype(dtype))).permute([0, 2, 1, 3])
 
     # One row is masked whole, and another until its last keys.
     seen = rng.random((queries, keys)) < 0.8
     seen[0], seen[1, :-3] = False, False
     masked = select(operand(1, BOOL), operand(0, FLOAT32) * head**-0.5, -np.inf)
-    views = heads(queries), heads(queries), heads(keys), heads(keys)
+    # One text's later scores leave its earlier ones far behind.
+    views = heads(queries), heads(queries), heads(keys, leap=8), heads(keys)
     biases = [_random(ctx, rng, (2, 1, head), FLOAT32).tensor for _ in range(2 * biased)]
     # The mask is read singly if its rows are ragged, and in runs once they are padded.
     for padding in {0, -keys % 4}:
@@ -366,7 +369,7 @@ for name, run in [
     ("float32", partial(_attention, FLOAT32, 70, 20, False)),
     ("float16, on tensor cores", partial(_attention, FLOAT16, 277, 32, True, biased=True)),
     ("float16, causal", partial(_attention, FLOAT16, 277, 32, True, biased=True, lead=112)),
-    ("float16, every tile", partial(_attention, FLOAT16, 150, 26, True, lead=100, every_tile=True)),
+    ("float16, every tile", partial(_attention, FLOAT16, 264, 26, True, lead=240, every_tile=True)),
     ("float16, wide", partial(_attention, FLOAT16, 40, 160, True)),
     ("bfloat16, on tensor cores", partial(_attention, BFLOAT16, 67, 44, True)),
 ]:

@@ -122,6 +122,36 @@ struct Softmax {
         gemms.mix_values(stage, reach);
     }
 
+#if IN_REGISTERS
+    // As `advance` without RAGGED, but quicker: it weighs the scores against the largest of earlier
+    // steps. If a weight is then too large, it takes in nothing and returns false.
+    DEVICE bool try_advance(Gemms& gemms, const Stage& stage, const Index* rows, Index key,
+                            EPILOGUE_PARAMETERS) {
+        // A weight must fit in float16, and the rounding of its offset must not show.
+        constexpr f32 MAX_WEIGHT = 16384, MAX_OFFSET = 1024;
+        gemms.make_scores(stage, SLICE_KEYS);
+        f32 sums[ROWS];
+        bool fits = true;
+        UNROLL for (int i = 0; i < ROWS * SCORE_RUNS; ++i) {
+            const int r = i % ROWS, run = i / ROWS;
+            const Index column = key + own_column<RUN>(run);
+            const Operands masks = load_masks(rows, r, column, EPILOGUE_ARGUMENTS);
+            Pack<f32, RUN> weights = apply_epilogue(gemms.scores(r, run), masks);
+            const f32 offset = -largest[r] * (SCALE * LOG2_E);
+            UNROLL for (int j = 0; j < RUN; ++j) {
+                weights.at[j] = quick_exp2(fmaf(weights.at[j], SCALE * LOG2_E, offset));
+                sums[r] = run || j ? sums[r] + weights.at[j] : weights.at[j];
+            }
+            gemms.set_weights(r, run, weights);
+            if (run == SCORE_RUNS - 1) fits &= sums[r] < MAX_WEIGHT && fabsf(offset) < MAX_OFFSET;
+        }
+        if (!__all_sync(~0u, fits)) return false;
+        UNROLL for (int r = 0; r < ROWS; ++r) total[r] += sums[r];
+        gemms.mix_values(stage, SLICE_KEYS);
+        return true;
+    }
+#endif
+
 #if SLICES > 1
     // The first slice's threads take in the sums of their likes in the others.
     DEVICE void join_slices(Gemms& gemms, f32* shared) {
@@ -213,6 +243,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     const int top = gemms.first_row, bottom = top + Gemms::TEAM_ROWS - 1;
     const bool masks_in_runs = !MASKED || problem.masks_in_runs;
     int turn = 0;
+    [[maybe_unused]] bool is_steady = true;
     for (Index step = start; step < end; step += KEYS, turn ^= ASYNC_COPIES) {
         if (step == start && step + KEYS < end) await_copies<1>();
         else await_copies<0>();
@@ -225,7 +256,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
         }
         const Index key = step + gemms.first_key, next = key + SLICE_KEYS;
         if (top >= queries || key >= band.end(bottom) || next <= band.start(top)) continue;
-        if (masks_in_runs && key >= band.start(bottom) && next <= band.end(top)) {
+        const bool is_whole = masks_in_runs && key >= band.start(bottom) && next <= band.end(top);
+#if IN_REGISTERS
+        // Scores that have leapt once may well do so again, so a second try is not wasted on them.
+        if (is_whole && step != start && is_steady) {
+            is_steady = softmax.try_advance(gemms, stages[turn], rows, key, EPILOGUE_ARGUMENTS);
+            if (is_steady) continue;
+        }
+#endif
+        if (is_whole) {
             softmax.advance<false>(gemms, stages[turn], band, rows, key, true, EPILOGUE_ARGUMENTS);
         } else {
             softmax.advance<true>(gemms, stages[turn], band, rows, key, masks_in_runs,

@@ -93,7 +93,8 @@ def as_attention(
 def twin(problem: Attention) -> Callable[[Sequence[Array | None], Sequence[Array | None]], Array]:
     readers = [reader(view) for view in (problem.q, problem.k, problem.v)]
     read_q_bias, read_v_bias = (reader(x, compact=True) for x in problem.biases or (None, None))
-    read_place, adjust = reader(problem.place and problem.place.value), problem.scores.twin(FLOAT32)
+    read_place = reader(problem.place.value if problem.place else None)
+    adjust = problem.scores.twin(FLOAT32)
     fixed_lead, window, nan_as_zero = problem.lead, problem.window, problem.nan_as_zero
 
     def compute(inputs: Sequence[Array | None], operands: Sequence[Array | None]) -> Array:

@@ -25,6 +25,8 @@ template <int LINES, int WIDTH, int COUNT, bool INTERLEAVED = false> struct Shar
         return INTERLEAVED ? (line & ~14) | (line & 12) >> 1 | (line & 2) << 2 : line;
     }
     static DEVICE T* at(T* tile, int turn) {
+        // Where no bit carries into the interleaved ones, each turn is a constant further on.
+        if (STEP % 16 && STEP & (STEP - 1)) return tile + (place(line(turn)) * PITCH + column());
         return tile + (place(line(0)) * PITCH + column()) + place(turn * STEP) * PITCH;
     }
 

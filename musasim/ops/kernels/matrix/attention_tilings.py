@@ -10,7 +10,13 @@ from musasim.ops.dtypes import FLOAT32, DType
 from musasim.ops.kernels.layout import MAX_ACCESS_BYTES, View, ceil_div, next_power_of_two
 from musasim.ops.kernels.matrix.attention_problem import Attention
 from musasim.ops.kernels.matrix.packing import MIN_COPY_BYTES
-from musasim.ops.kernels.matrix.tilings import Fragment, capability, fragment_for, has_async_copies
+from musasim.ops.kernels.matrix.tilings import (
+    REGISTERS,
+    Fragment,
+    capability,
+    fragment_for,
+    has_async_copies,
+)
 from musasim.ops.kernels.matrix.walk import access, vector_width
 
 HEAD_STEP = 32
@@ -18,16 +24,20 @@ SIMT_LANES, REGISTER_LANES = 8, 4
 # Queries and keys; with scores in registers, also a warp's queries, and the slices.
 FRAGMENT_TILES = ((128, 64), (64, 64), (64, 128), (32, 128), (32, 64), (32, 32))
 REGISTER_TILES = (
-    (128, 64, 32, 1),
+    (128, 32, 32, 1),
     (64, 64, 16, 1),
+    (64, 32, 16, 1),
+    (96, 128, 16, 2),
     (64, 128, 16, 1),
-    (64, 128, 16, 2),
     (32, 128, 16, 2),
-    (32, 128, 16, 4),
     (32, 32, 16, 1),
 )
 # The outputs that a warp's registers can hold.
 MAX_WARP_SUMS = 4096
+# A thread's registers beside its tiles. Warps of 32 queries are faster if masks get none.
+OTHER_REGISTERS, MASK_REGISTERS = 26, 8
+# Small tiles of opaque fragments let a multiprocessor run this many threads.
+RESIDENT_THREADS = 512
 # With blocks for fewer of the multiprocessors than this, smaller tiles are likely to be faster.
 MIN_BUSY_SHARE = 0.7
 
@@ -80,26 +90,40 @@ class AttentionTiling:
         widths = [self.padded(problem.q), *([] if self.fragment else [self.keys])]
         return self.queries * _line_bytes(widths, problem.q.dtype)
 
+    def stage_bytes(self, problem: Attention) -> int:
+        widths = self.padded(problem.q), self.padded(problem.v)
+        return self.keys * _line_bytes(widths, problem.q.dtype)
+
     def shared_bytes(self, properties: DeviceProperties, problem: Attention) -> int:
-        head, value = self.padded(problem.q), self.padded(problem.v)
-        stage = self.keys * _line_bytes([head, value], problem.q.dtype)
-        is_double = self.copies_directly(properties, problem) and problem.k.shape[-2] > self.keys
-        joined = (self.slices - 1) * self.queries * (value + 2 * REGISTER_LANES) * FLOAT32.itemsize
-        return max(self.workspace_bytes(problem) + (1 + is_double) * stage, joined)
+        stages = 1 + (self.copies_directly(properties, problem) and problem.k.shape[-2] > self.keys)
+        joined = (self.slices - 1) * self.queries * (self.padded(problem.v) + 2 * REGISTER_LANES)
+        staged = self.workspace_bytes(problem) + stages * self.stage_bytes(problem)
+        return max(staged, joined * FLOAT32.itemsize)
 
     def resident_blocks(self, properties: DeviceProperties, problem: Attention) -> int:
-        """Small tiles are held to the registers that let a multiprocessor run so many."""
-        width = max(self.padded(problem.q), self.padded(problem.v))
-        width += HEAD_STEP * bool(self.warp_queries and problem.scores.operands)
-        if not self.fragment or self.warp_queries > 16 or max(self.keys, width) > 96:
-            return 1
-        return max((512 if width <= 64 else 384) // self.threads(properties), 1)
+        """The compiler is held to the registers that let a multiprocessor run so many."""
+        head, value, threads = (
+            self.padded(problem.q),
+            self.padded(problem.v),
+            self.threads(properties),
+        )
+        if not self.warp_queries:
+            is_small = bool(self.fragment) and max(self.keys, head, value) <= 64
+            return max(RESIDENT_THREADS // threads * is_small, 1)
+        # A query's scores and outputs take a register each; its weights and its own values, half.
+        row = 1.5 * self.keys / self.slices + value + head / 2
+        masks = MASK_REGISTERS * (self.warp_queries == 16 and bool(problem.scores.operands))
+        registers = self.warp_queries * row / properties.warp_size + OTHER_REGISTERS + masks
+        shared = self.workspace_bytes(problem) + 2 * self.stage_bytes(problem)
+        return max(
+            min(int(REGISTERS / (threads * registers)), properties.shared_memory // shared), 1
+        )
 
     def fits(self, properties: DeviceProperties, problem: Attention) -> bool:
         views = problem.q, problem.k, problem.v
         across = max(next_power_of_two(self.padded(view)) // run_of(view) for view in views)
         return (
-            across <= self.threads(properties)
+            self.threads(properties) % across == 0
             and self.shared_bytes(properties, problem) <= properties.shared_memory
             and self.warp_queries * self.padded(problem.v) <= MAX_WARP_SUMS
         )
