@@ -21,6 +21,7 @@ from musasim.ops.generation.tracing import cache_fillers, require_decoder, trace
 from musasim.ops.graph import Graph
 from musasim.ops.kernels.decoding.next_token import SETTINGS, sampling_passes, settings_words
 from musasim.ops.kernels.layout import next_power_of_two
+from musasim.ops.kernels.tuning.history import Tuned
 from musasim.ops.operators.decoding import NEXT_TOKEN, KvCache
 from musasim.ops.passes import optimise
 from musasim.ops.passes.precision import Precision
@@ -28,7 +29,8 @@ from musasim.ops.runtime.lowering import Lowering
 from musasim.ops.runtime.plan import Plan, Weights
 from musasim.ops.values import Value
 
-PROMPT_CHUNK = 128
+# The tokens of a prompt that one launch takes. The long chunk takes twice the time of the short.
+SHORT_CHUNK, LONG_CHUNK = 128, 512
 MIN_CAPACITY = 4096
 # With the next token's launch queued, the GPU does not wait while the host handles this one.
 QUEUED_TOKENS = 2
@@ -64,15 +66,15 @@ class Token(NamedTuple):
 
 class Plans(NamedTuple):
     cache: KvCache
-    prompt: Plan
-    """Fills the cache for a chunk of tokens, and computes no logits."""
+    prompt: dict[int, Plan]
+    """Each fills the cache for a chunk of so many tokens, and computes no logits."""
     token: Plan
     """Runs one token, and makes the next one its own input."""
     vocabulary: int
 
 
 class Decoder(Resource):
-    """Two plans serve every length that the cache holds, and share their weights."""
+    """The same plans serve every length that the cache holds, and share their weights."""
 
     def __init__(
         self, parent: Resource, device: Device, graph: Graph, precision: Precision, limit: int
@@ -93,16 +95,18 @@ class Decoder(Resource):
             return old
         # One more than a chunk, so that a traced past is never empty.
         capacity = max(
-            min(next_power_of_two(max(length, MIN_CAPACITY)), self._limit), PROMPT_CHUNK + 1
+            min(next_power_of_two(max(length, MIN_CAPACITY)), self._limit), SHORT_CHUNK + 1
         )
         with ExitStack() as on_error:
             cache = on_error.enter_context(KvCache(self, self._device, capacity))
-            token, vocabulary = self._plan(cache, 1)
+            tuned: list[Tuned] = []
+            token, vocabulary = self._plan(cache, 1, [])
             on_error.enter_context(token)
-            prompt, _ = self._plan(cache, min(PROMPT_CHUNK, self._limit))
+            chunks = [min(SHORT_CHUNK, self._limit), *[LONG_CHUNK] * (capacity > LONG_CHUNK)]
+            prompt = {n: on_error.enter_context(self._plan(cache, n, tuned)[0]) for n in chunks}
             on_error.pop_all()
         self._plans = Plans(cache, prompt, token, vocabulary)
-        for resource in (old.prompt, old.token, old.cache) if old else ():
+        for resource in (*old.prompt.values(), old.token, old.cache) if old else ():
             resource.close()
         return self._plans
 
@@ -141,14 +145,16 @@ class Decoder(Resource):
 
         A chunk's padding leaves keys at later places, which are written again before they are read.
         """
-        last, chunk = len(prompt) - 1, min(PROMPT_CHUNK, self._limit)
-        padded = np.array([[*prompt, *[0] * chunk]], INT64)
+        last, short, long, cached = len(prompt) - 1, min(plans.prompt), max(plans.prompt), 0
+        padded = np.array([[*prompt, *[0] * long]], INT64)
         places = np.arange(padded.size)[None]
-        for wanted in range(0, last, chunk):
-            first = plans.cache.length = min(wanted, self._limit - chunk)
-            span = np.s_[:, first : first + chunk]
-            plans.prompt.write({"ids": padded[span], "places": places[span]})
-            plans.prompt.launch()
+        while cached < last:
+            chunk = long if 2 * (last - cached) > long else short
+            first = plans.cache.length = min(cached, min(plans.cache.capacity, self._limit) - chunk)
+            cached = first + chunk
+            span = np.s_[:, first:cached]
+            plans.prompt[chunk].write({"ids": padded[span], "places": places[span]})
+            plans.prompt[chunk].launch()
         seed = (sampling.seed ^ sampling.seed >> 32) % 2**32
         settings = settings_words(sampling.temperature, sampling.top_k, sampling.top_p, seed)
         self._passes = sampling_passes(sampling.temperature, sampling.top_k, sampling.top_p)
@@ -156,7 +162,8 @@ class Decoder(Resource):
             {"ids": padded[:, [last]], "places": places[:, [last]], "settings": settings}
         )
 
-    def _plan(self, cache: KvCache, tokens: int) -> tuple[Plan, int]:
+    def _plan(self, cache: KvCache, tokens: int, tuned: list[Tuned]) -> tuple[Plan, int]:
+        """It takes over the tuning in `tuned`, and adds its own."""
         inputs = {"ids": Value((1, tokens), INT64), "places": Value((1, tokens), INT64)}
         logits = trace_logits(self._graph, cache, *inputs.values())
         outputs = cache_fillers(logits)
@@ -165,7 +172,8 @@ class Decoder(Resource):
             outputs = [NEXT_TOKEN(logits, settings, *inputs.values(), passes=lambda: self._passes)]
             inputs["settings"] = settings
         program = optimise(outputs, precision=self._precision, has_weights=True)
-        lowering = Lowering(self._device, program, inputs)
+        lowering = Lowering(self._device, program, inputs, tuple(tuned))
+        tuned += lowering.tuned
         return Plan(
             lowering, self._weights, host_backed=self._device.memory_is_on_host
         ), logits.shape[-1]

@@ -89,6 +89,21 @@ def test_a_longer_text_gets_a_larger_cache(rank, folder, model, monkeypatch):
         assert growing.generate([1], max_new_tokens=1).kv_cache_bytes > 2 * small.kv_cache_bytes
 
 
+def test_long_and_short_chunks_give_the_same_tokens(rank, tmp_path, monkeypatch):
+    """At the longest, the last long chunk has to start among tokens that are cached already."""
+    folder, prompt = write_folder(tmp_path, max_position_embeddings=900), 3 * PROMPT
+
+    def replies():
+        with ops.LanguageModel(rank, folder) as model:
+            found = [model.generate(prompt[:n], max_new_tokens=4).tokens for n in (300, 600, 896)]
+            return found, sorted(model.decoder.plans(1).prompt)
+
+    mixed, chunks = replies()
+    assert chunks == [128, 512]
+    monkeypatch.setattr(decoder, "LONG_CHUNK", 900)
+    assert replies() == (mixed, [128])
+
+
 def test_yarn_lengthens_the_text_that_a_model_takes(simulated, tmp_path):
     yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 50}
     folder = write_folder(tmp_path, max_position_embeddings=50, rope_scaling=yarn)
