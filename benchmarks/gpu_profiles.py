@@ -20,7 +20,7 @@ from msgspec import structs
 
 from musasim.calibration.calibrator import _coverage, calibrate
 from musasim.calibration.gpu.model import MODEL, without_fits
-from musasim.calibration.gpu.parameters import CHIP, COLD, HOST, POWER, SWITCH, with_libraries_like
+from musasim.calibration.gpu.parameters import CHIP, COLD, HOST, POWER, with_libraries_like
 from musasim.calibration.least_squares import LeastSquares, value_of
 from musasim.calibration.row_model import Unknown
 from musasim.calibration.validation import compare
@@ -37,9 +37,7 @@ TARGETS = {"gemm": 0.08, "attention": 0.15, "experts": 1.0}
 OPEN = Provenance("assumed", "open")
 CLOCKS = {"h100": 1.98, "a100": 1.41, "b200": 1.965}
 """Boost clocks in GHz."""
-FITTED = (
-    CHIP | COLD | SWITCH | POWER | {key: one for key, one in HOST.items() if key.startswith("gpu.")}
-)
+FITTED = CHIP | COLD | POWER | {key: one for key, one in HOST.items() if key.startswith("gpu.")}
 
 
 def published_rows(card: str) -> list[GpuRow]:

@@ -73,12 +73,12 @@ class Cost:
     """How many equal pieces the operations come in, a multiprocessor each; 0 if any number."""
     depth: float = 0
     """How many terms a tile adds up one after another, however many multiprocessors are idle."""
+    chain: float = 0
+    """The operations that one thread does, which bound a launch that leaves the GPU nearly idle."""
     reloads: float = 0
     """Bytes that the tiles fetch, each for itself, from the cache."""
     scatter: float = 0
     """The bytes that they do not use, of the cache lines that those loads touch."""
-    padding: float = 0
-    """Bytes of zeros that they copy, from a few cache lines that all of them share."""
     contention: float = 0
     """Loads that queue one after another, because many tiles want the same cache line at once."""
     gathers: float = 0

@@ -28,8 +28,6 @@ class Misses(NamedTuple):
     of_bytes: Any
     of_reads: Any
     """By buffers, whatever their size: a kernel waits as long for its bias as for its weights."""
-    switched: Any = 0.0
-    """1 if it follows another launch than itself, so that the multiprocessors lack its code."""
 
 
 ALL_MISSED = Misses(1.0, 1.0)
@@ -54,7 +52,6 @@ class Cache:
     def __init__(self, chip: Gpu) -> None:
         self._chip = chip
         self._launches = 0
-        self._last: Sequence[Access] = ()
         # A row for each range, the newest first: its start, its stop, the bytes of it that were
         # moved, all that its launch moved, and minus that launch's number.
         self._held = np.empty((0, 5))
@@ -78,8 +75,7 @@ class Cache:
             moved = min(stop - start, share * nbytes)
             rows[start, stop] = start, stop, moved, nbytes, -self._launches
         self._held = np.concatenate([list(rows.values()), self._held[:_MAX_RANGES]])
-        switched, self._last = accesses != self._last, accesses
-        return Misses(missed, sum(waits) / len(waits) if waits else 0.0, float(switched))
+        return Misses(missed, sum(waits) / len(waits) if waits else 0.0)
 
     def _take(self, accesses: Sequence[Access]) -> list[float]:
         """The bytes moved since each range's last use. That use is then forgotten."""

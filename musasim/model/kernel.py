@@ -44,9 +44,9 @@ class Terms(NamedTuple):
     """1 if the tensor cores multiply 8 bits or fewer, else 0."""
     tiles: Any
     depth: Any
+    chain: Any
     reloads: Any
     scatter: Any
-    padding: Any
     contention: Any
     gathers: Any
     finishing: Any
@@ -100,10 +100,14 @@ def kernel_times(chip: Gpu, code: Any, terms: Terms, misses: Misses) -> KernelTi
     )
     # A last wave of tiles leaves multiprocessors idle, unless the code then turns to smaller tiles.
     idle = -terms.tiles % chip.processors / larger(terms.tiles, 1)
-    queued = terms.contention * code.contention_time + terms.padding / code.padding_rate
-    compute = busy * (1 + code.tail_loss * idle) + terms.depth * code.depth_time + queued
+    in_turn = (
+        terms.depth * code.depth_time
+        + terms.chain * code.chain_time
+        + terms.contention * code.contention_time
+    )
+    compute = busy * (1 + code.tail_loss * idle) + in_turn
 
-    missed, waited_for, switched = misses
+    missed, waited_for = misses
     from_memory = missed / (chip.memory_bandwidth * code.memory_efficiency)
     from_cache = (1 - missed) / (chip.cache_bandwidth * code.cache_efficiency)
     memory = terms.bytes * (from_memory + from_cache)
@@ -113,8 +117,7 @@ def kernel_times(chip: Gpu, code: Any, terms: Terms, misses: Misses) -> KernelTi
     ratio = smaller(memory, compute) / larger(longer, sys.float_info.min)
     both = longer * (1 + ratio**code.overlap) ** (1 / code.overlap)
     throttled = terms.matrix * terms.at_peak / chip.sustained_share - chip.boost_credit
-    wait = waited_for * chip.miss_latency + (1 - waited_for) * switched * chip.switch_latency
-    seconds = wait + larger(both, throttled)
+    seconds = waited_for * chip.miss_latency + larger(both, throttled)
     return KernelTimes(
         chip.kernel_latency + code.latency, seconds, memory, compute, busy, throttled
     )
@@ -128,9 +131,9 @@ def terms_of(chip: Gpu, cost: Cost) -> Terms:
         cost.matrix and _rate_key(native_type(chip, cost.precision)) in _NARROW_RATES,
         cost.tiles,
         cost.depth,
+        cost.chain,
         cost.reloads,
         cost.scatter,
-        cost.padding,
         cost.contention,
         cost.gathers,
         cost.finishing,

@@ -42,7 +42,7 @@ from musasim.measurements.rows import GpuRow
 from musasim.model.cache import ALL_MISSED
 from musasim.model.kernel import kernel_work, peak_rate
 from musasim.perf.bench import DRIVER_FACTS, as_row
-from musasim.perf.bench.cases import COLD, LIBRARY, OURS, all_cases, is_switch
+from musasim.perf.bench.cases import COLD, LIBRARY, OURS, all_cases
 
 _BUILT_IN = {
     "S5000": "s5000",
@@ -237,8 +237,6 @@ class GpuModel(RowModel[GpuRow]):
             found |= CHIP
         if any(work.costs and is_cold(row) for row, work in works):
             found |= parameters.COLD
-        if any(is_switch(row.op or "") for row in rows):
-            found |= parameters.SWITCH
         # Only the vendor's GEMMs come near enough to the peak to reach the power limit.
         if any(
             cost.implementation == BLAS

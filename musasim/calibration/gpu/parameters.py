@@ -46,7 +46,6 @@ HOST = {
     "mtlink.copy_efficiency": Bounds(0.01, 1, 0.8),
     "mtlink.latency": _time(5e-6),
 }
-SWITCH = {"gpu.switch_latency": _time(3e-7)}
 COLD = {"gpu.miss_latency": _time(5e-7)}
 POWER = {"gpu.sustained_share": Bounds(0.1, 1, 0.65), "gpu.boost_credit": _time(1e-4)}
 IMPLEMENTATION = {
@@ -67,7 +66,7 @@ _ALL = IMPLEMENTATION | {
     "tail_loss": Bounds(0.02, 1, 0.7),
     "scatter_loss": Bounds(0.01, 1, 0.3),
     "gather_time": Bounds(1e-12, 1e-6, 1e-9),
-    "padding_rate": _rate(3e12),
+    "chain_time": Bounds(1e-12, 1e-6, 1e-9),
     "contention_time": Bounds(1e-12, 1e-6, 1e-9),
     "operand_time": Bounds(1e-13, 1e-7, 4e-11),
 }
@@ -79,7 +78,7 @@ _SMALL_TILES = _STREAMING | {"latency": _GEMM}
 _TILES = _SMALL_TILES | dict.fromkeys(
     ("tile_time", "depth_time", "reload_rate", "finish_rate", "tail_loss"), _GEMM
 )
-_TILES |= dict.fromkeys(("padding_rate", "contention_time", "operand_time"), _GEMM)
+_TILES |= dict.fromkeys(("contention_time", "operand_time"), _GEMM)
 _LIKE_LINES = {"memory_efficiency": _LINES, "latency": _LINES}
 _FAMILIES: dict[str, tuple[str, dict[str, str]]] = {
     _GENERAL: ("vector_efficiency matrix_efficiency", _STREAMING),
@@ -90,7 +89,7 @@ _FAMILIES: dict[str, tuple[str, dict[str, str]]] = {
     "musasim-gather": ("", _LIKE_LINES | {"latency": "musasim-transpose"}),
     "musasim-winograd": ("memory_efficiency cache_efficiency latency", {}),
     "musasim-depthwise": (
-        "vector_efficiency latency depth_time reload_rate gather_time finish_rate",
+        "vector_efficiency latency depth_time chain_time gather_time finish_rate",
         _STREAMING,
     ),
     _GEMM: ("", _TILES | {"matrix_efficiency": _CONVOLUTION}),
@@ -109,8 +108,9 @@ _FAMILIES: dict[str, tuple[str, dict[str, str]]] = {
     "musasim-cached-attention": ("latency depth_time reload_rate", _STREAMING),
     "musasim-sampling": ("latency depth_time", {}),
     "musasim-tiled-attention": (
-        "vector_efficiency matrix_efficiency depth_time tail_loss",
-        _SMALL_TILES,
+        "vector_efficiency matrix_efficiency latency tile_time depth_time chain_time reload_rate "
+        "finish_rate tail_loss",
+        _STREAMING,
     ),
     BLAS: (
         "memory_efficiency cache_efficiency vector_efficiency matrix_efficiency eight_bit_factor "
@@ -182,7 +182,7 @@ def _affects(cost: Cost) -> list[str]:
         "depth_time": cost.depth,
         "reload_rate": cost.reloads,
         "scatter_loss": cost.scatter,
-        "padding_rate": cost.padding,
+        "chain_time": cost.chain,
         "contention_time": cost.contention,
         "operand_time": cost.operands,
         "gather_time": cost.gathers,

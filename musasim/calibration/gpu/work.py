@@ -18,7 +18,7 @@ from musasim.measurements.rows import GpuRow
 from musasim.model.kernel import copy_work
 from musasim.model.links import Demands, add
 from musasim.model.topology import Topology
-from musasim.perf.bench.cases import COPIES, LIBRARY, OURS, Case, is_switch
+from musasim.perf.bench.cases import COPIES, LIBRARY, OURS, Case
 from musasim.perf.bench.library import library_launches
 
 Timer: TypeAlias = Callable[[Profile], tuple[float, str]]
@@ -97,9 +97,6 @@ def _launch(op: str) -> RowWork | None:
         seconds = chip.graph_launch_time if op.startswith("graph") else chip.launch_time
         return seconds + (chip.kernel_latency + chip.sync_latency) * op.endswith("sync"), "launch"
 
-    if is_switch(op):
-        # A profile that lacks this cost must still predict the row, or it would not be fitted.
-        return RowWork(time=lambda profile: (max(profile.gpu.switch_latency, 1e-12), "launch"))
     return RowWork(time=time) if "launch" in op else None
 
 

@@ -54,7 +54,6 @@ class Gpu(MemoryPort, frozen=True, kw_only=True):
     graph_launch_time: Annotated[Time, about("the host's time to queue a graph")] = 0.0
     kernel_latency: Annotated[Time, about("the device's fixed time for each kernel")] = 0.0
     miss_latency: Annotated[Time, about("more, if nothing that it reads is in the cache")] = 0.0
-    switch_latency: Annotated[Time, about("more, if all is, but another kernel ran last")] = 0.0
     weighs_tilings: Annotated[bool, about("whether the model picks a tiling, or a rule")] = False
     copy_call_time: Annotated[Time, about("the host's time to queue a copy")] = 0.0
     copy_latency: Annotated[Time, about("fixed time for a copy over PCIe")] = 0.0
@@ -102,9 +101,9 @@ class Implementation(Section, frozen=True, kw_only=True):
     latency: Annotated[Time, about("fixed time for each call, beyond any kernel's")] = 0.0
     tile_time: Annotated[Time, about("a multiprocessor's fixed time for each tile")] = 0.0
     depth_time: Annotated[Time, about("the wait for each term that a tile adds up")] = 0.0
+    chain_time: Annotated[Time, about("the wait for each operation of one thread")] = 0.0
     reload_rate: Annotated[Bandwidth, about("all tiles' loads from the cache")] = inf
     scatter_loss: Annotated[Fraction, about("share of touched lines' unused bytes loaded")] = 1.0
-    padding_rate: Annotated[Bandwidth, about("all tiles' copies of zeros")] = inf
     contention_time: Annotated[Time, about("a cache line's time for each load in its queue")] = 0.0
     gather_time: Annotated[Time, about("a multiprocessor's time to locate a row of input")] = 0.0
     finish_rate: Annotated[OperationRate, about("all tiles' work on their finished sums")] = inf

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from musasim.interface.rank import Rank
 from musasim.measurements.rows import GpuRow
-from musasim.perf.bench.cases import COPIES, LIBRARY, Case, is_switch
+from musasim.perf.bench.cases import COPIES, LIBRARY, Case
 
 REPEATS = 20
 DRIVER_FACTS = (
@@ -20,12 +20,10 @@ def measure(rank: Rank, case: Case) -> tuple[GpuRow, str | None] | None:
     """The row, and what bounds it where a model can tell. None if this host cannot do it."""
     from musasim.perf.bench.library import time_library
     from musasim.perf.bench.transfers import time_copy, time_launch
-    from musasim.perf.bench.workloads import time_operator, time_switch
+    from musasim.perf.bench.workloads import time_operator
 
     nbytes, bound = None, None
-    if is_switch(case.op):
-        seconds, method = time_switch(rank, case, REPEATS), "in a network, less alone; for each"
-    elif case.kind == "launch":
+    if case.kind == "launch":
         seconds, method = time_launch(rank, case), "the host's time to queue it"
     elif case.kind in COPIES:
         seconds, method = time_copy(rank, case), "from the call to the end of the wait"

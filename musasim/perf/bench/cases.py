@@ -41,18 +41,9 @@ class Case(NamedTuple):
         return (name, int(bits)) if bits in ("4", "8") else (self.warm.op, 0)
 
 
-def is_switch(op: str) -> bool:
-    """Whether its time is what a kernel takes more among others than when it repeats."""
-    return op.endswith("_switch")
-
-
 def all_cases() -> Iterator[Case]:
     """Powers of two and their neighbours: a spread of sizes that belongs to no one model."""
     yield from (Case("launch", op) for op in ("kernel_launch", "graph_launch"))
-    for shape in (64, 256), (160, 320), (96, 448):
-        yield Case("launch", "encoder_switch", shape, "fp16")
-    for shape in (48, 48), (96, 24), (192, 12):
-        yield Case("launch", "bottleneck_switch", shape, "fp16")
     for op, nbytes in product((*HOST_COPIES, "d2d"), (1 << 12, 1 << 20, 1 << 27)):
         yield Case("copy", op, (nbytes,))
     yield Case("copy", "h2d_d2h_pinned", (1 << 27,))

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +17,7 @@ from musasim.ops.kernels.decoding.next_token import sampling_passes, settings_wo
 from musasim.ops.kernels.linear.blocks import quantized_shapes
 from musasim.ops.operators.decoding import NEXT_TOKEN, KvCache, Past, attend
 from musasim.ops.operators.weights import Quantized
-from musasim.ops.runtime.plan import Plan, StepTime
+from musasim.ops.runtime.plan import StepTime
 from musasim.ops.values import Value, constant, weight
 from musasim.perf.bench.cases import Case
 
@@ -27,8 +26,6 @@ _MEASURED = "measured"
 _FEW_CHANNELS = 8
 _DISTINCT_VALUES = 65521
 _CACHED_TOKENS = 8192
-_LAYERS = 8
-_MIN_SWITCH_SECONDS = 2e-8
 
 
 class Workload(NamedTuple):
@@ -212,41 +209,6 @@ class Workloads:
         state = [constant(np.full((1, 1), start, INT64)) for start in (0, 1)]
         return Workload([(1, words)], lambda x: NEXT_TOKEN(x, settings, *state, passes=passes))
 
-    def encoder_switch(self, rows: int, width: int) -> Workload:
-        """Layers that share their weights, so that the cache holds all their data."""
-        heads, norm = width // 64, self.layer_norm(rows, width).function
-        q, k, v = (self.linear(rows, width, width).function for _ in range(3))
-        attention = self.attention(1, heads, rows, 64).function
-        mix = self.linear_residual(rows, width, width).function
-        up = self.linear_gelu(rows, 4 * width, width).function
-        down = self.linear_residual(rows, width, 4 * width).function
-
-        def layers(x: Any, mask: Value) -> Any:
-            for _ in range(_LAYERS):
-                parts = (ops.reshape(project(x), (1, rows, heads, 64)) for project in (q, k, v))
-                mixed = attention(*(ops.transpose(part, (0, 2, 1, 3)) for part in parts), mask)
-                x = norm(mix(ops.reshape(ops.transpose(mixed, (0, 2, 1, 3)), x.shape), x))
-                x = norm(down(up(x), x))
-            return x
-
-        return Workload([(rows, width), (1, 1, 1, rows)], layers)
-
-    def bottleneck_switch(self, channels: int, side: int) -> Workload:
-        wide = 4 * channels
-        convolutions = [
-            self._convolution(channels, channels, 3, 1),
-            self._convolution(channels, wide, 1, 1),
-            self._convolution(wide, wide, 3, 1, groups=wide),
-        ]
-        last = self._convolution(wide, channels, 1, 1)
-
-        def layers(x: Any) -> Any:
-            for _ in range(_LAYERS):
-                x = last(functools.reduce(lambda y, layer: layer(y), convolutions, x), x)
-            return x
-
-        return Workload([(1, channels, side, side)], layers)
-
     def _graph(self, workload: Workload) -> Graph:
         shapes, names = list(workload.inputs), [f"x{n}" for n in range(len(workload.inputs))]
         reads, nodes, outputs = names.copy(), [], [_MEASURED]
@@ -314,23 +276,6 @@ def has_workload(case: Case) -> bool:
 
 def time_operator(rank: Rank, case: Case, repeats: int) -> list[StepTime]:
     """The steps that the operator becomes, each timed inside a captured graph."""
-    with _planned(rank, case) as plan:
-        steps = plan.profile(repeats, alone=True, cold=case.is_cold)
-    return [step for step in steps if _MEASURED in step.kinds]
-
-
-def time_switch(rank: Rank, case: Case, repeats: int) -> float | None:
-    """What each launch of a network takes more than alone. None if that is too little to tell."""
-    with _planned(rank, case) as plan:
-        alone = sum(step.seconds for step in plan.profile(repeats, alone=True))
-        # The difference leaves out the wait for the host's first call.
-        once, twice = (min(plan.time(n * repeats) for _ in range(3)) for n in (1, 2))
-        extra = (2 * twice - once - alone) / plan.launches
-        return extra if plan.captured and extra > _MIN_SWITCH_SECONDS else None
-
-
-@contextmanager
-def _planned(rank: Rank, case: Case) -> Iterator[Plan]:
     (name, bits), device = case.operator, rank.device()
     make = np.empty if rank.timing_only else _noise
     with KvCache(device.stream, device, _CACHED_TOKENS) as cache:
@@ -343,7 +288,8 @@ def _planned(rank: Rank, case: Case) -> Iterator[Plan]:
         with ops.Model(rank, graph) as model:
             plan = model.plan(inputs)
             plan.launch()
-            yield plan
+            steps = plan.profile(repeats, alone=True, cold=case.is_cold)
+    return [step for step in steps if _MEASURED in step.kinds]
 
 
 def _noise(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:

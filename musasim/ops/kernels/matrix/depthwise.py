@@ -24,7 +24,7 @@ MAX_SHARED_INPUTS = 80
 LINES_UNROLLED = 3
 MAX_UNROLLED_TAPS = 49
 # Roughly, the share of those waits that is left then.
-UNROLLED_WAIT = 0.6
+UNROLLED_WAIT = 0.7
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ def depthwise_convolution(ctx: Context, problem: GemmProblem, patch: Patch) -> N
             operations=problem.operations,
             precision=problem.sums.name,
             depth=(lines > LINES_UNROLLED) * math.prod(taps) * (UNROLLED_WAIT if at_once else 1),
-            reloads=loads * patch.run * a.dtype.itemsize,
+            chain=2 * math.prod(taps) * patch.run * patch.span,
             gathers=loads,
             finishing=out.size * finish.expr.operations,
             implementation="musasim-depthwise",

@@ -43,6 +43,8 @@ MAX_SIMT_HEAD_DIM = 128
 MAX_VECTOR_WIDTH = 4
 # Attention whose place varies is tuned as if it were this.
 TUNED_PLACE = 1024
+# Roughly, the instructions that turn a score into a weight.
+SOFTMAX_OPERATIONS = 8
 
 
 def can_fuse_attention(dtype: DType, keys: Shape, values: Shape) -> bool:
@@ -171,7 +173,7 @@ def fused_attention(ctx: Context, problem: Attention, block: AttentionTiling) ->
         finish=finish,
         sums=FLOAT32,
         compute=twin(problem),
-        cost=_cost(problem, block),
+        cost=_cost(problem, block, threads),
         largest_index=max(q.size, k.size, v.size, out.size),
         grid=blocks,
         block=threads,
@@ -180,7 +182,7 @@ def fused_attention(ctx: Context, problem: Attention, block: AttentionTiling) ->
     )
 
 
-def _cost(problem: Attention, block: AttentionTiling) -> Cost | Callable[..., Cost]:
+def _cost(problem: Attention, block: AttentionTiling, threads: int) -> Cost | Callable[..., Cost]:
     q, k, v, out = problem.q, problem.k, problem.v, problem.out
     queries, keys, batches = q.shape[-2], k.shape[-2], math.prod(out.shape[:-2])
     window, widths, dtype = problem.window or math.inf, block.padded(q) + block.padded(v), q.dtype
@@ -192,14 +194,17 @@ def _cost(problem: Attention, block: AttentionTiling) -> Cost | Callable[..., Co
     def cost(lead: int) -> Cost:
         spans = [seen(lead + first, block.queries) for first in range(0, queries, block.queries)]
         steps = sum(ceil_div(span.stop, block.keys) - span.start // block.keys for span in spans)
-        depth = len(seen(lead, queries))
+        depth, scores = len(seen(lead, queries)), batches * steps * block.queries * block.keys
         return Cost(
             bytes=other_bytes + depth * key_bytes,
-            operations=2 * batches * steps * block.queries * block.keys * widths,
+            operations=2 * scores * widths,
             precision=dtype.name if block.fragment else FLOAT32.name,
             matrix=block.fragment is not None,
             tiles=batches * len(spans),
             depth=depth,
+            chain=2 * max(map(len, spans)) * block.queries * widths / threads,
+            reloads=batches * steps * block.keys * widths * dtype.itemsize,
+            finishing=scores * (SOFTMAX_OPERATIONS + problem.scores.expr.operations),
             implementation="musasim-tiled-attention",
         )
 

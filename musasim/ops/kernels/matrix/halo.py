@@ -98,10 +98,6 @@ def halo_convolution(ctx: Context, problem: GemmProblem, tiling: Tiling) -> None
 
     lines = _lines(problem, tiling)
     staged_lines = math.prod(window.steps) * lines + taps * tiling.n
-    line_bytes = blocks * depth * a.dtype.itemsize
-    # Of a block's lines, these hold values. The rest are borders, or lie between bundled groups.
-    input_lines = lines * math.prod(a.shape[1:-1]) / places * channels / depth
-    weight_lines = taps * columns / across * a.shape[-1] / depth
     launch(
         ctx,
         "halo_convolution",
@@ -149,8 +145,7 @@ def halo_convolution(ctx: Context, problem: GemmProblem, tiling: Tiling) -> None
             matrix=True,
             tiles=blocks,
             depth=taps * depth,
-            reloads=staged_lines * line_bytes,
-            padding=max(staged_lines - input_lines - weight_lines, 0) * line_bytes,
+            reloads=blocks * staged_lines * depth * a.dtype.itemsize,
             finishing=blocks * tiling.m * tiling.n * STAGING_OPERATIONS
             + out.size * finish.expr.operations,
             operands=blocks * tiling.m * tiling.n * len(finish.operands),

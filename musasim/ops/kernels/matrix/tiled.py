@@ -76,7 +76,6 @@ def tiled_gemm(ctx: Context, problem: GemmProblem, tiling: Tiling) -> None:
             depth=steps * tiling.k / tiling.slices,
             reloads=line_bytes * (tiling.m + tiling.n),
             scatter=line_bytes * tiling.m * (_scatter(problem, tiling) - 1),
-            padding=line_bytes * _zero_lines(problem, tiling, steps),
             # The tiles take each step together, so those of one row or column want the same lines.
             contention=steps * blocks / problem.batches * sum(rereads),
             gathers=blocks * tiling.m * steps if family == "convolution" else 0,
@@ -103,22 +102,6 @@ def tiled_gemm(ctx: Context, problem: GemmProblem, tiling: Tiling) -> None:
             **definitions,
         },
     )
-
-
-def _zero_lines(problem: GemmProblem, tiling: Tiling, steps: int) -> float:
-    """How many of a step's lines are copies of zeros, on average."""
-    if not tiling.fragment:
-        return 0
-    filled = problem.depth / (steps * tiling.k)
-    return tiling.m * (1 - filled * _share_inside(problem)) + tiling.n * (1 - filled)
-
-
-def _share_inside(problem: GemmProblem) -> float:
-    """Roughly, the share of the windows' taps that do not fall in the image's padding."""
-    if not problem.window or problem.window.transposed:
-        return 1
-    axes = zip(problem.window.pads, problem.taps, problem.a.shape[2:], strict=False)
-    return math.prod(max(1 - pad * (pad + 1) / (taps * side), 0) for pad, taps, side in axes)
 
 
 def _scatter(problem: GemmProblem, tiling: Tiling) -> float:
