@@ -35,7 +35,7 @@ from musasim.ops.runtime.plan import Weights
 from musasim.ops.values import Value, weight
 
 MAX_MEAN, MAX_WORST = 0.07, 0.15
-NEW_TOKENS = 9
+NEW_TOKENS, ROUNDS = 9, 3
 MAX_FILE = 1 << 20
 NOISE = np.random.default_rng(0).normal(0, 0.02, 65521).astype(FLOAT16)
 
@@ -71,11 +71,17 @@ def times_of(rank: musasim.Rank, jobs: list[Job]) -> dict[Job, Times]:
         with Decoder(device.stream, device, graph, PRECISIONS[precision], limit) as decoder:
             decoder._weights = Weights(decoder, device, load=not rank.timing_only)
             for job in (job for job in jobs if job[:2] == (model, precision)):
-                for _ in range(1 + device.times_are_real):
-                    first, *_, last = decoder.tokens(range(job.prompt), NEW_TOKENS, Sampling())
-                each = (last.seconds - first.seconds) / (NEW_TOKENS - 1)
-                found[job] = Times(round(first.seconds * 1e6, 1), round(each * 1e6, 1))
+                rounds = range(ROUNDS if device.times_are_real else 1)
+                found[job] = Times(
+                    *np.min([_times(decoder, job.prompt) for _ in rounds], 0).tolist()
+                )
     return found
+
+
+def _times(decoder: Decoder, prompt: int) -> Times:
+    first, *_, last = decoder.tokens(range(prompt), NEW_TOKENS, Sampling())
+    each = (last.seconds - first.seconds) / (NEW_TOKENS - 1)
+    return Times(round(first.seconds * 1e6, 1), round(each * 1e6, 1))
 
 
 def simulated(profile: str, jobs: list[Job]) -> dict[Job, Times]:

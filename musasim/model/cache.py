@@ -75,7 +75,9 @@ class Cache:
             moved = min(stop - start, share * nbytes)
             rows[start, stop] = start, stop, moved, nbytes, -self._launches
         self._held = np.concatenate([list(rows.values()), self._held[:_MAX_RANGES]])
-        return Misses(missed, sum(waits) / len(waits) if waits else 0.0)
+        if not waits:
+            return Misses(missed, 0.0)
+        return Misses(missed, max(waits) if self._chip.misses_overlap else sum(waits) / len(waits))
 
     def _take(self, accesses: Sequence[Access]) -> list[float]:
         """The bytes moved since each range's last use. That use is then forgotten."""

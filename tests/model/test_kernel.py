@@ -89,8 +89,9 @@ def test_finishing_the_sums_adds_to_the_arithmetic():
     assert seconds(finishing=1e9, **cost) == seconds(**cost)
 
 
-def test_a_kernel_waits_for_memory_by_the_share_of_its_inputs_that_miss():
-    profile = load_profile("s5000", {"gpu.miss_latency": "1 us"})
+@pytest.mark.parametrize(("overlap", "seconds"), [(True, 1e-6), (False, 0.5e-6)])
+def test_a_kernel_waits_for_memory_if_one_input_of_two_misses(overlap, seconds):
+    profile = load_profile("s5000", {"gpu.miss_latency": "1 us", "gpu.misses_overlap": overlap})
     cache = Cache(profile.gpu)
     image, bias, result = Access(0, 1 << 20, True), Access(GIB, GIB + 64, True), 2 * GIB
     cache.run(1 << 20, [image._replace(reads=False)])
@@ -103,7 +104,7 @@ def test_a_kernel_waits_for_memory_by_the_share_of_its_inputs_that_miss():
             - kernel_work(S5000, cost, 0, misses).seconds
         )
 
-    assert wait(Cost(bytes=2 << 20), misses) == pytest.approx(0.5e-6)
+    assert wait(Cost(bytes=2 << 20), misses) == pytest.approx(seconds)
     assert wait(Cost(bytes=2 << 20)) == pytest.approx(0, abs=1e-12)
     assert wait(Cost(bytes=8, cached=False)) == pytest.approx(1e-6)
 

@@ -14,7 +14,7 @@ from musasim.hardware.schema import field_for
 
 _LACKED: dict[int, dict[str, object]] = {
     1: {"gpu.sustained_share": 1.0, "gpu.boost_credit": 0.0},
-    2: {"gpu.weighs_tilings": False},
+    2: {"gpu.misses_overlap": False, "gpu.weighs_tilings": False},
 }
 """For each earlier format, the values that turn off the next one's mechanisms."""
 _NOT_OF_KERNELS = ("gpu.pcie", "gpu.rdma", "gpu.uncached", "gpu.send", "gpu.read", "gpu.misaligned")

@@ -54,6 +54,7 @@ class Gpu(MemoryPort, frozen=True, kw_only=True):
     graph_launch_time: Annotated[Time, about("the host's time to queue a graph")] = 0.0
     kernel_latency: Annotated[Time, about("the device's fixed time for each kernel")] = 0.0
     miss_latency: Annotated[Time, about("more, if nothing that it reads is in the cache")] = 0.0
+    misses_overlap: Annotated[bool, about("whether one missing input costs all of that")] = False
     weighs_tilings: Annotated[bool, about("whether the model picks a tiling, or a rule")] = False
     copy_call_time: Annotated[Time, about("the host's time to queue a copy")] = 0.0
     copy_latency: Annotated[Time, about("fixed time for a copy over PCIe")] = 0.0
