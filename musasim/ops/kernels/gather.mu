@@ -6,20 +6,24 @@ gather(T* out, const T* x, const Position* indices, const Lookup lookup) {
     const Index count = Index(lookup.packs), tile = THREADS * UNROLL;
     for (Index first = blockIdx.x * tile + threadIdx.x; first < count; first += gridDim.x * tile) {
         Pack<T, PACK> packs[UNROLL] = {};
+        Index row, inner;
+        bool inside;
 #pragma unroll
         for (int u = 0; u < UNROLL; u++) {
-            Index outer = minimum<Index>(first + u * THREADS, count - 1);
-            const Index inner = split_off(outer, lookup.inner);
-            const Index chosen = split_off(outer, lookup.chosen);
-            const Position* position = indices + outer * Index(lookup.index_step) + chosen * DEPTH;
-            Index row = outer;
-            bool inside = true;
+            // In LONG rows, a thread's next pack is most often in the row of its last.
+            if (!LONG || !u || (inner += THREADS) >= Index(lookup.inner.value)) {
+                row = minimum<Index>(first + u * THREADS, count - 1);
+                inner = split_off(row, lookup.inner);
+                const Index chosen = split_off(row, lookup.chosen);
+                const auto position = indices + row * Index(lookup.index_step) + chosen * DEPTH;
+                inside = true;
 #pragma unroll
-            for (int axis = 0; axis < DEPTH; axis++) {
-                const i64 extent = lookup.extents[axis];
-                const i64 at = position[axis] + (position[axis] < 0 ? extent : 0);
-                inside = inside && u64(at) < u64(extent);
-                row = row * Index(extent) + (inside ? Index(at) : 0);
+                for (int axis = 0; axis < DEPTH; axis++) {
+                    const i64 extent = lookup.extents[axis];
+                    const i64 at = position[axis] + (position[axis] < 0 ? extent : 0);
+                    inside = inside && u64(at) < u64(extent);
+                    row = row * Index(extent) + (inside ? Index(at) : 0);
+                }
             }
             if (inside)
                 packs[u] = load_pack<PACK>(x + (row * Index(lookup.inner.value) + inner) * PACK);

@@ -3,6 +3,11 @@
 // The first FULL packs of every lane lie inside the line.
 
 #include "lines.h"
+#if STAGED && defined(__MUSACC__)
+#include <musa_pipeline.h>
+#elif STAGED
+#include <cuda_pipeline_primitives.h>
+#endif
 
 typedef Pack<Wide, PACK> Values;
 
@@ -11,6 +16,26 @@ template <class To, class From> DEVICE Pack<To, PACK> converted(const Pack<From,
 #pragma unroll
     for (int e = 0; e < PACK; e++) result.at[e] = convert<To>(pack.at[e]);
     return result;
+}
+
+// With STAGED, a row too long for registers is copied once to shared memory, for the passes to
+// read. A lane copies just the packs that it will read, so it need not wait for the others.
+DEVICE const T* stage(const Team& team, const T* line, const Lines& lines) {
+#if STAGED
+    extern __shared__ __align__(128) u8 shared[];
+    // A ragged row's packs are aligned here too.
+    const Index room = Index(lines.length) / PACK * PACK + PACK;
+    T* const staged = (T*)shared + (threadIdx.y * room + (-team.begin & (PACK - 1)));
+    if (!LANES) __syncthreads();
+#pragma unroll 4
+    for (Index i = team.begin + team.lane * PACK; i < team.end; i += team.lanes * PACK)
+        __pipeline_memcpy_async(staged + i, line + i, sizeof(T) * PACK);
+    __pipeline_commit();
+    __pipeline_wait_prior(0);
+    return staged;
+#else
+    return line;
+#endif
 }
 
 // read(i) gives the pack at place i of the line. `loose` is the value at team.loose, if any.

@@ -173,7 +173,8 @@ def _gather(
     unroll = unroll_for(ctx.properties, packs, pack * x.dtype.itemsize)
     out, x = as_bits(out), as_bits(x)
     index = index_type(out.size, x.size, indices.size)
-    kernel = _gather_kernel(x.dtype, indices.dtype, len(extents), pack, unroll, index)
+    is_long = unroll > 1 and inner >= 2 * THREADS * pack
+    kernel = _gather_kernel(x.dtype, indices.dtype, len(extents), pack, unroll, is_long, index)
     lookup = record(
         kernel.params[-1].dtype,
         packs=packs,
@@ -207,7 +208,7 @@ def _fetched(pieces: int, nbytes: int, available: int) -> int:
 
 @functools.cache
 def _gather_kernel(
-    dtype: DType, position: DType, depth: int, pack: int, unroll: int, index: DType
+    dtype: DType, position: DType, depth: int, pack: int, unroll: int, is_long: bool, index: DType
 ) -> Kernel:
     def twin(out: Array, x: Array, indices: Array, lookup: Any) -> None:
         chosen, inner = int(lookup["chosen"]["value"]), int(lookup["inner"]["value"]) * pack
@@ -235,6 +236,7 @@ def _gather_kernel(
         DEPTH=depth,
         PACK=pack,
         UNROLL=unroll,
+        LONG=is_long,
         THREADS=THREADS,
     )
     return Kernel("gather", [Out(dtype), In(dtype), In(position), Scalar(lookup)], text, twin, cost)

@@ -31,7 +31,7 @@ DEVICE Weights load_skewed(const Weight* from, int skew) {
     return weights;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
 layer_norm(Result* out, Statistic* means, Statistic* inverse_deviations, Total* totals, const T* x,
            const T* residual, const Weight* __restrict__ scale, const Weight* __restrict__ bias,
            const Wide* __restrict__ shift, const i32* sources, const i32* targets, Wide epsilon,
@@ -40,18 +40,20 @@ layer_norm(Result* out, Statistic* means, Statistic* inverse_deviations, Total* 
         const Index length = Index(lines.length);
         const Index source = SOURCES ? sources[team.number] * length : team.start;
         const Index target = TARGETS ? targets[team.number] * length : team.start;
+        const bool has_loose = team.loose >= 0;
+        const T loose = x[source + maximum<Index>(team.loose, 0)];
+        const T* const line = stage(team, x + source, lines);
         const auto add = [](Values& values, const Values& added) {
 #pragma unroll
             for (int e = 0; e < PACK; e++) values.at[e] += added.at[e];
         };
         auto read = [&](Index i) {
-            Values values = converted<Wide>(load_pack<PACK>(x + source + i));
+            Values values = converted<Wide>(load_pack<PACK>(line + i));
             if (SHIFT) add(values, load_lasting<PACK>(shift + i));
             if (RESIDUAL) add(values, converted<Wide>(load_pack<PACK>(residual + team.start + i)));
             return TOTAL ? converted<Wide>(converted<Total>(values)) : values;
         };
-        const bool has_loose = team.loose >= 0;
-        Share<decltype(read)> share(team, read, has_loose ? widen(x[team.start + team.loose]) : 0);
+        Share<decltype(read)> share(team, read, widen(loose));
 
         // With EARLY the weights are asked for now, and arrive while the sums are made.
         Weights scales[EARLY ? HELD : 1], biases[EARLY ? HELD : 1];
@@ -75,10 +77,11 @@ layer_norm(Result* out, Statistic* means, Statistic* inverse_deviations, Total* 
             share.each([&](Wide value) { squares += (value - mean) * (value - mean); });
         } else {
             // In one pass, each lane finds its own mean and spread, about the first of its values.
-            Wide origin = 0, sum = 0;
+            const Wide origin = read(share.readable(0)).at[0];
+            Wide sum = 0;
             Index count = 0;
             share.each([&](Wide value) {
-                if (!count++) origin = value;
+                count++;
                 sum += value - origin;
                 squares += (value - origin) * (value - origin);
             });
@@ -110,7 +113,8 @@ layer_norm(Result* out, Statistic* means, Statistic* inverse_deviations, Total* 
         if (has_loose) {
             const Wide factor = SCALE ? convert<Wide>(scale[team.loose]) : 1;
             const Wide term = BIAS ? convert<Wide>(bias[team.loose]) : 0;
-            out[target + team.loose] = convert<Result>((share.loose - mean) * inverse * factor + term);
+            const Wide normal = (share.loose - mean) * inverse;
+            out[target + team.loose] = convert<Result>(normal * factor + term);
         }
     });
 }

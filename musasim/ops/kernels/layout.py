@@ -176,8 +176,9 @@ def pack_size(tensors: Sequence[Tensor | None], *extents: int) -> int:
 
 def unroll_for(properties: DeviceProperties, packs: int, pack_bytes: int) -> int:
     """The packs that a thread loads at once: enough to keep the memory busy, and the GPU full."""
-    waves = packs // (properties.processors * properties.threads_per_processor)
-    most = min(BYTES_IN_FLIGHT // pack_bytes, MAX_LOADS_IN_FLIGHT, waves)
+    # A quarter of the threads that fit keep it full, when each has several loads in flight.
+    room = 4 * packs // (properties.processors * properties.threads_per_processor)
+    most = min(BYTES_IN_FLIGHT // pack_bytes, MAX_LOADS_IN_FLIGHT, room)
     return 1 << max(most.bit_length() - 1, 0)
 
 

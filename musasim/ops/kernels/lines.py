@@ -82,10 +82,18 @@ class Teams:
     """The kernel's argument."""
     grid: int
     block: tuple[int, int]
+    shared_bytes: int = 0
 
     def launch(self, ctx: Context, kernel: Kernel, *args: object) -> None:
         """Launch a kernel whose last argument is its `Lines`."""
-        ctx.launch(kernel, *args, self.lines, grid=self.grid, block=self.block)
+        ctx.launch(
+            kernel,
+            *args,
+            self.lines,
+            grid=self.grid,
+            block=self.block,
+            shared_bytes=self.shared_bytes,
+        )
 
     def compiled_in(self, device: DeviceProperties, loads: int) -> Teams:
         """For whole rows that take a lane so many loads: teams whose size the kernel knows."""
@@ -129,6 +137,13 @@ def assign_teams(
     narrow = pack <= 2
     widest = 4 * COLUMNS_TOGETHER if narrow else COLUMNS_TOGETHER
     together = 1 if rows else min(next_power_of_two(inner // pack), widest)
+    if not rows and not narrow:
+        # Narrow blocks of many lanes may fill the GPU without parts, which take a second launch.
+        fewest = min(max(next_power_of_two(count // device.processors + 1), 2), together)
+        is_full = 2 * count >= fewest * device.processors
+        if length * fewest <= 2 * THREADS * min_loads * (1 + is_full):
+            together, loads, split = fewest, 2 * IN_FLIGHT, False
+            max_threads = THREADS * (1 + (length * together > THREADS * loads))
     spare = device.processors * device.threads_per_processor // (2 * count)
     # Lanes come in powers of two, and rounding this up would take more than there are.
     spare = next_power_of_two(spare + 1) // 2
@@ -136,11 +151,15 @@ def assign_teams(
     wanted = max(ceil_div(steps - 2 * bool(ragged), loads), min(steps, spare, THREADS), 4 * ragged)
     lanes = min(next_power_of_two(wanted), max_threads // together)
 
-    threads = max(lanes, THREADS)
+    threads = max(lanes * together, THREADS)
     parts = 1
     if split:
-        room = device.processors * BLOCKS_PER_MULTIPROCESSOR // ceil_div(count * lanes, threads)
-        parts = max(1, min(room, steps // (lanes * min_loads)))
+        blocks = device.processors * BLOCKS_PER_MULTIPROCESSOR * (1 + (narrow and not rows))
+        is_long = steps >= 2 * lanes * min_loads
+        each = min_loads if rows or narrow else loads
+        parts = max(
+            1, min(blocks // ceil_div(count * lanes, threads), is_long * steps // (lanes * each))
+        )
     span = ceil_div(steps, parts) * (pack if rows else 1)
     parts = ceil_div(length, span)
     # Shuffles need whole warps.
@@ -154,7 +173,13 @@ def assign_teams(
         parts=divisor(parts),
     )
     size = outer * length * inner
-    in_flight = 1 if size < SMALL else 2 * IN_FLIGHT if narrow else IN_FLIGHT
+    in_flight = (
+        1
+        if size < SMALL
+        else 2 * IN_FLIGHT
+        if narrow or (not rows and ceil_div(span, lanes) in range(5, 32))
+        else IN_FLIGHT
+    )
     return Teams(
         Style(rows, threads, device.warp_size, in_flight, ragged, index_type(size)),
         pack,

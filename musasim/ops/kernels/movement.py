@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from musasim.interface.errors import UsageError
 from musasim.interface.kernel import Cost, In, Kernel, Out, Scalar
 from musasim.ops.context import Context
-from musasim.ops.dtypes import INT64, Array, DType, convert
+from musasim.ops.dtypes import BOOL, INT64, Array, DType, convert
 from musasim.ops.kernels.expr import Number, apply, operand, select
 from musasim.ops.kernels.indexing import remap
 from musasim.ops.kernels.layout import (
@@ -44,8 +45,8 @@ PLANE = struct(
     x_size=INT64,
     x_row=INT64,
     out_column=INT64,
-    row_tiles=DIVISOR,
-    column_tiles=DIVISOR,
+    tiles=(DIVISOR, 2),
+    rows_first=BOOL,
 )
 
 
@@ -138,14 +139,16 @@ def trilu(ctx: Context, out: Tensor, x: Tensor, k: int, *, upper: bool) -> None:
 class _Side(NamedTuple):
     pack: int
     early: int = 0
-    """How far before its place a line of a tile may start, to keep its packs aligned."""
+    """The multiple that a line of a tile is moved back to start at, or 0 if it stays."""
 
 
-def _side(view: View, pack: int, length: int) -> _Side:
-    """From the pack that divides every line. One under a word cannot fill the memory bus."""
+def _side(view: View, packs: int, length: int, *jumps: int) -> _Side:
+    """For lines that are best started at a multiple of so many packs."""
     widest = pack_size([view.tensor])
-    is_ragged = pack * view.dtype.itemsize < 4 and length >= MIN_RAGGED_PACKS * widest
-    return _Side(widest, widest - 1) if is_ragged else _Side(pack)
+    unit = math.gcd(packs * widest, length, view.offset, *jumps)
+    if unit < packs * widest and length >= MIN_RAGGED_PACKS * widest > MIN_RAGGED_PACKS:
+        return _Side(widest, packs * widest)
+    return _Side(math.gcd(unit, widest))
 
 
 def _transpose(ctx: Context, to: View, origin: View, dense: int) -> None:
@@ -154,15 +157,15 @@ def _transpose(ctx: Context, to: View, origin: View, dense: int) -> None:
     others = [axis for axis in range(len(to.shape) - 1) if axis != dense]
     extents = [to.shape[axis] for axis in others]
     strides = [[view.strides[axis] for axis in others] for view in (to, origin)]
-    packs = (
-        pack_size([origin.tensor], columns, origin.offset, origin.strides[-1], *strides[1]),
-        pack_size([to.tensor], rows, to.offset, to.strides[dense], *strides[0]),
+    sides = (
+        _side(origin, 1, columns, origin.strides[-1], *strides[1]),
+        _side(to, 2, rows, to.strides[dense], *strides[0]),
     )
     tile = 32 if to.dtype.itemsize == 8 else 64
-    sides = (_side(origin, packs[0], columns), _side(to, packs[1], rows))
     rank = max(len(others), 2)
     walk = make_walk(extents, strides, [to.offset, origin.offset], rank)
-    row_tiles, column_tiles = ceil_div(rows + sides[1].early, tile), ceil_div(columns, tile)
+    row_tiles = ceil_div(rows + max(sides[1].early - 1, 0), tile)
+    column_tiles = ceil_div(columns, tile)
     plane = record(
         PLANE,
         rows=rows,
@@ -170,8 +173,9 @@ def _transpose(ctx: Context, to: View, origin: View, dense: int) -> None:
         x_size=origin.tensor.size,
         x_row=origin.strides[-1],
         out_column=to.strides[dense],
-        row_tiles=divisor(row_tiles),
-        column_tiles=divisor(column_tiles),
+        # The shorter side goes first, so that blocks that run together cover whole lines of it.
+        tiles=[divisor(count) for count in sorted([row_tiles, column_tiles])],
+        rows_first=row_tiles < column_tiles,
     )
     index = index_type(to.size, to.tensor.size, origin.tensor.size)
     ctx.launch(
@@ -209,9 +213,9 @@ def _transpose_kernel(
         Walk=walk,
         Plane=PLANE,
         READ_PACK=sides[0].pack,
-        READ_RAGGED=sides[0].early > 0,
+        MARGIN=sides[0].early,
         WRITE_PACK=sides[1].pack,
-        WRITE_RAGGED=sides[1].early > 0,
+        HALO=sides[1].early,
         TILE=tile,
         THREADS=THREADS,
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,16 +16,18 @@ from musasim.ops.context import Context
 from musasim.ops.dtypes import INT32, Array, DType, compute_type, convert, is_float, widen
 from musasim.ops.kernels import layout
 from musasim.ops.kernels.expr import cast, operand
-from musasim.ops.kernels.layout import SMALL
+from musasim.ops.kernels.layout import MAX_ACCESS_BYTES, SMALL, THREADS
 from musasim.ops.kernels.lines import (
     LINES,
     MAX_TEAM,
+    SHUFFLE_LANES,
     Style,
     Teams,
     as_lines,
     assign_teams,
     row_pack,
 )
+from musasim.ops.kernels.matrix.tilings import has_async_copies
 from musasim.ops.kernels.movement import fill
 from musasim.ops.kernels.pointwise import TWIN_PIECE, elementwise
 from musasim.ops.kernels.source import Definition, source
@@ -34,6 +37,8 @@ from musasim.ops.tensor import Tensor
 HELD_BYTES = 128
 # With more packs than this, a lane's weights would take registers from other rows' loads.
 MAX_EARLY_PACKS = 2
+# Shared memory that a staged row leaves for joining lanes, and for the driver.
+JOIN_BYTES = 10 << 10
 
 
 class _Passes(NamedTuple):
@@ -42,13 +47,21 @@ class _Passes(NamedTuple):
     pack: int
     held: int
     full: int
+    staged: bool
     style: Style
 
     def definitions(self) -> dict[str, Definition]:
-        return {"PACK": self.pack, "HELD": self.held, "FULL": self.full, **self.style.definitions()}
+        return {
+            "PACK": self.pack,
+            "HELD": self.held,
+            "FULL": self.full,
+            "STAGED": self.staged,
+            "BLOCKS": max(MAX_TEAM // self.style.threads, 1),
+            **self.style.definitions(),
+        }
 
     def reads(self, passes: int) -> int:
-        return 1 if self.held else passes
+        return 1 if self.held or self.staged else passes
 
 
 class _Norm(NamedTuple):
@@ -134,7 +147,7 @@ def layer_norm(
     pack = layout.pack_size([x, result, residual, total], length, *aligned)
     if pack * x.dtype.itemsize < 8 and not any((residual, shift, total, sources, targets)):
         pack = math.gcd(row_pack([x, result], length), *aligned)
-    passes, teams = _plan(ctx, (rows, length, 1), x.dtype, pack)
+    passes, teams = _plan(ctx, (rows, length, 1), x.dtype, pack, residual is not None)
     outputs, inputs = (result, mean, inverse_deviation, total), (x, residual, *given, shift)
     kernel = _layer_norm_kernel(norm, passes)
     teams.launch(ctx, kernel, *outputs, *inputs, sources, targets, epsilon, 1 / length)
@@ -159,21 +172,45 @@ def _is_row(weight: Tensor, row_shape: Sequence[int]) -> bool:
 
 
 def _plan(
-    ctx: Context, sizes: tuple[int, int, int], dtype: DType, pack: int
+    ctx: Context, sizes: tuple[int, int, int], dtype: DType, pack: int, summed: bool = False
 ) -> tuple[_Passes, Teams]:
+    """If `summed`, a line is the sum of two arrays' lines."""
+    device, (_, length, inner) = ctx.properties, sizes
     tuned = math.prod(sizes) >= SMALL
     pack = pack if tuned else 1
     max_held = HELD_BYTES // (pack * compute_type(dtype).itemsize)
-    teams = assign_teams(ctx.properties, sizes, pack=pack, loads=max_held, max_lanes=MAX_TEAM)
+    plan = functools.partial(assign_teams, device, sizes, pack=pack)
+    nbytes = (length + pack) * dtype.itemsize
+    if (
+        inner == 1
+        and length // pack > THREADS * max_held
+        and not summed
+        and pack * dtype.itemsize == MAX_ACCESS_BYTES
+        and nbytes + JOIN_BYTES <= device.shared_memory
+        and has_async_copies(device)
+    ):
+        # While one block waits for its row, others on its multiprocessor compute.
+        blocks = device.shared_memory // (nbytes + JOIN_BYTES)
+        teams = plan(loads=1, max_lanes=max(MAX_TEAM >> blocks.bit_length() - 1, THREADS))
+        teams = teams.compiled_in(device, layout.ceil_div(length, teams.lanes * pack))
+        style = teams.style._replace(in_flight=2)
+        return _Passes(pack, 0, 0, True, style), replace(
+            teams, shared_bytes=nbytes * teams.block[1]
+        )
+
+    # Two arrays keep enough loads in flight with a pack a lane, which takes the fewest registers.
+    is_wide = summed and length > 2 * SHUFFLE_LANES * pack
+    loads = min(layout.ceil_div(length, THREADS * pack), max_held) if is_wide else max_held
+    teams = plan(loads=loads, max_lanes=MAX_TEAM)
     # Of a ragged row, one to three packs are handed out loose.
     ragged = bool(teams.style.ragged)
-    packs = sizes[1] // pack - ragged
+    packs = length // pack - ragged
     held = layout.ceil_div(packs, teams.lanes)
     if not tuned or held > max_held:
-        return _Passes(pack, 0, 0, teams.style), teams
-    teams = teams.compiled_in(ctx.properties, held)
+        return _Passes(pack, 0, 0, False, teams.style), teams
+    teams = teams.compiled_in(device, held)
     full = (packs - 2 * ragged) // teams.lanes if teams.style.lanes else 0
-    return _Passes(pack, held, full, teams.style), teams
+    return _Passes(pack, held, full, False, teams.style), teams
 
 
 def _batches(lines: Array) -> Iterator[slice]:

@@ -28,6 +28,7 @@ MIN_SPLIT_LENGTH = 1 << 18
 TWIN_PIECE = 1 << 16
 # A broadcast input up to this size is likely to be a weight, such as a bias or rotary angles.
 MAX_LASTING_BYTES = 1 << 16
+MIN_UNROLLED_EXTENT = 16
 
 
 class _Access(NamedTuple):
@@ -104,16 +105,20 @@ def _unrolling(
     They share the arithmetic of their indices, and the inputs that are broadcast along that axis.
     """
 
-    def streamed(axis: int) -> int:
-        return sum(size for size, steps in zip(loads, strides, strict=True) if steps[axis])
+    def shared(axis: int) -> int:
+        return sum(size for size, steps in zip(loads, strides, strict=True) if not steps[axis])
 
-    # Half of what is streamed is stored, and half as many threads fit with so many registers.
-    most = layout.unroll_for(device, packs, max(min(map(streamed, range(len(extents)))) // 4, 1))
-    if most == 1 or (len(extents) == 1 and max(loads) >= MAX_ACCESS_BYTES):
-        return len(extents) - 1, 1
     # Along the last axis, a thread's packs would leave its neighbours short runs.
-    axes = [axis for axis, extent in enumerate(extents[:-1]) if extent >= 4 * most]
-    return min(axes or [extents.index(max(extents))], key=streamed), most
+    axes = [axis for axis, extent in enumerate(extents[:-1]) if extent >= MIN_UNROLLED_EXTENT]
+    axis = max(axes or [extents.index(max(extents))], key=shared)
+    widest = max(size for size, steps in zip(loads, strides, strict=True) if steps[axis])
+    if widest >= MAX_ACCESS_BYTES:
+        # One whole pack keeps the memory busy, so more pay only by what they share.
+        most = 4 if shared(axis) > 2 * widest else 2 if shared(axis) >= widest else 1
+        unroll = min(layout.unroll_for(device, packs, 1), most)
+    else:
+        unroll = layout.unroll_for(device, packs, widest)
+    return (axis, unroll) if unroll > 1 else (len(extents) - 1, 1)
 
 
 def _packs(views: Sequence[View], width: int, strides: Sequence[Sequence[int]]) -> tuple[int, ...]:

@@ -32,14 +32,16 @@ struct Terms {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
 softmax(T* out, const T* x, const Lines lines) {
     for_each_line<1>(lines, [&](const Team& team) {
-        auto read = [&](Index i) {
-            return converted<Wide>(load_pack<PACK>(x + (team.start + i * team.stride)));
-        };
         const bool has_loose = team.loose >= 0;
-        Share<decltype(read)> share(team, read, has_loose ? widen(x[team.start + team.loose]) : 0);
+        const T loose = x[team.start + maximum<Index>(team.loose, 0)];
+        const T* const line = stage(team, x + team.start, lines);
+        auto read = [&](Index i) {
+            return converted<Wide>(load_pack<PACK>(line + i * team.stride));
+        };
+        Share<decltype(read)> share(team, read, widen(loose));
 
         // Held values are searched and then summed. Others are summed while they are searched.
         Terms terms;

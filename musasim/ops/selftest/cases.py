@@ -156,12 +156,16 @@ def transposes(ctx: Context, rng: Generator) -> None:
         (FLOAT16, (136, 72), (1, 0)),
         (FLOAT32, (2, 67, 3, 35), (2, 3, 0, 1)),
         (FLOAT16, (2, 131, 191), (0, 2, 1)),
+        (FLOAT16, (200, 67), (1, 0)),
+        (UINT8, (259, 301), (1, 0)),
         (UINT8, (3, 80, 48), (0, 2, 1)),
         (INT64, (35, 50), (1, 0)),
         (FLOAT16, (70_000, 3), (1, 0)),
     ):
         view = View.of(random(ctx, rng, shape, dtype)).permute(axes)
         kernels.copy(ctx, ctx.empty(view.shape, dtype), view)
+    upturned = View.of(random(ctx, rng, (131, 191), FLOAT16)).slice(0, 130, 131, -1).permute((1, 0))
+    kernels.copy(ctx, ctx.empty(upturned.shape, FLOAT16), upturned)
 
 
 @case
@@ -190,6 +194,12 @@ def gathers(ctx: Context, rng: Generator) -> None:
     kernels.gather(ctx, ctx.empty((3, 3, 4, 2, 5, 64), x.dtype), x, indices, 1)
     kernels.gather(ctx, ctx.empty((3, 7, 5, 3, 4, 2), x.dtype), x, indices, -1)
     kernels.gather_nd(ctx, ctx.empty((3, 4, 64), x.dtype), x, indices, 1)
+    resident = ctx.properties.processors * ctx.properties.threads_per_processor
+    table, rows = (
+        random(ctx, rng, (9, 701), FLOAT16),
+        ctx.constant(rng.integers(-9, 9, resident // 600)),
+    )
+    kernels.gather(ctx, ctx.empty((rows.size, 701), FLOAT16), table, rows, 0)
     indices = ctx.constant(rng.integers(-7, 7, (2, 9, 5, 33)))
     kernels.gather_elements(ctx, ctx.empty(indices.shape, x.dtype), x, indices, 1)
 
@@ -215,6 +225,8 @@ def reductions(ctx: Context, rng: Generator) -> None:
     for dtype, shape, axes, kind in (
         (FLOAT16, (3, 80_003), [1], "mean"),
         (FLOAT16, (700, 264), [0], "sum"),
+        (FLOAT16, (2, 2100, 24), [1], "mean"),
+        (FLOAT32, (9000, 12), [0], "sum"),
         (BFLOAT16, (5, 6, 7, 3), [1, 3], "l2"),
         (FLOAT64, (70_000, 2), [1], "sum_square"),
         (INT8, (40, 5, 64), [0], "min"),
@@ -241,6 +253,9 @@ def softmaxes(ctx: Context, rng: Generator) -> None:
         (FLOAT16, (9, 4099, 1), False),
         (BFLOAT16, (70, 24, 1), True),
         (FLOAT32, (2, 12_000, 1), False),
+        (FLOAT16, (3, 12_001, 1), False),
+        (FLOAT16, (3, 8400, 1), True),
+        (FLOAT32, (1, 70_001, 1), False),
         (FLOAT32, (2, 50_257, 1), True),
         (FLOAT64, (3, 21, 45), False),
     ):
@@ -266,14 +281,14 @@ def layer_norms(ctx: Context, rng: Generator) -> None:
         ctx, out, x, random(ctx, rng, [384]), None, 1, 1e-5, rms=False, **added, **rows
     )
     # Three warps to a row, and rows whose packs lie at every distance from their weights'.
-    for shape in ((5, 768), (9, 301)):
+    for shape in ((5, 768), (9, 301), (3, 9001)):
         x, scale, bias = (random(ctx, rng, each, FLOAT16) for each in (shape, *[shape[1:]] * 2))
         kernels.layer_norm(ctx, ctx.empty(shape, FLOAT16), x, scale, bias, 1, 1e-5)
     level = ctx.constant(np.repeat(rng.standard_normal((20, 1)), 96, 1).astype(FLOAT16))
     kernels.layer_norm(ctx, ctx.empty(level.shape, FLOAT16), level, None, None, 1, 1e-12)
     large = ctx.constant(np.full((3, 64), 8000, FLOAT16))
     kernels.layer_norm(ctx, ctx.empty((3, 64), FLOAT16), large, None, None, 1, 0, rms=True)
-    for shape in ((3, 4, 5), (9, 3, 67), (2, 3, 12_001)):
+    for shape in ((3, 4, 5), (9, 3, 67), (2, 3, 12_001), (2, 1, 70_001)):
         x, scale = random(ctx, rng, shape), random(ctx, rng, shape[1:])
         out, mean, inverse = (ctx.empty(each, FLOAT32) for each in (shape, shape[:1], shape[:1]))
         kernels.layer_norm(ctx, out, x, scale, None, 1, 1e-5, mean=mean, inverse_deviation=inverse)
