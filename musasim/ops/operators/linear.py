@@ -167,7 +167,9 @@ def operations_of(step: Step) -> int | None:
     if step.operator is ATTENTION:
         q, k, v = step.operands[:3]
         queries, keys, window = q.shape[-2], k.shape[-2], step.attributes.get("causal_keys")
-        seen = float(np.minimum(keys - np.arange(queries), window).mean()) if window else keys
+        seen: float = (
+            float(np.minimum(keys - np.arange(queries), window).mean()) if window else keys
+        )
         return round(2 * result.size // v.shape[-1] * seen * (q.shape[-1] + v.shape[-1]))
     if step.operator is LINEAR:
         return (4 if step.inputs[4] else 2) * result.size * step.operands[0].shape[-1]
@@ -177,7 +179,7 @@ def operations_of(step: Step) -> int | None:
     if step.operator is MATMUL:
         return 2 * result.size * a.shape[-1]
     _, channels, *taps = _original_shape(b, step.attributes.get("filters", ()))
-    filter_size = step.attributes.get("channels", channels) * math.prod(taps)
+    filter_size: int = step.attributes.get("channels", channels) * math.prod(taps)
     return 2 * (result if step.operator is CONV else a).size * filter_size
 
 

@@ -68,7 +68,7 @@ def optimise(
     rotary.join_rotations(program)
     weights.store_by_rows(program, precision.bits)
     layout.arrange(program)
-    program.rewrite(views.widen_early)
+    program.rewrite(views.widen_early, views.pool_by_slices)
     # Where transpositions have cancelled, more may fuse.
     program.rewrite(*fuse, cast_in_norm)
     fuse_into_norms(program)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -9,13 +10,23 @@ from collections.abc import Sequence
 import numpy as np
 
 from musasim.ops.dtypes import is_float
+from musasim.ops.kernels import expr as ex
 from musasim.ops.kernels.layout import View, merge_axes
 from musasim.ops.limits import MAX_AXES
-from musasim.ops.operators.elementwise import cast
+from musasim.ops.operators.elementwise import cast, combine
 from musasim.ops.operators.linear import MATMUL
-from musasim.ops.operators.movement import CONCAT, RESHAPE, STRIDED, TRANSPOSE, reshape, transpose
+from musasim.ops.operators.movement import (
+    CONCAT,
+    RESHAPE,
+    STRIDED,
+    TRANSPOSE,
+    reshape,
+    slice_,
+    transpose,
+)
 from musasim.ops.operators.reductions import REDUCE
 from musasim.ops.operators.sampling import RESIZE
+from musasim.ops.operators.windows import POOL
 from musasim.ops.passes.program import Program, cast_source, producer, rebuilt
 from musasim.ops.registry import Operand
 from musasim.ops.tensor import Storage, Tensor
@@ -149,6 +160,25 @@ def reduce_in_place(program: Program) -> None:
             results[key], shape=shape, strides=strides, offset=view.offset // width
         )
         program.replace(step.outputs[0], own)
+
+
+def pool_by_slices(program: Program, step: Step) -> Operand | None:
+    """A U-Net pools its skips. Slices let them be stored in the concatenations that they join."""
+    if step.operator is not POOL or step.attributes["kind"] != "max" or len(step.outputs) > 1:
+        return None
+    x, window = step.operands[0], step.attributes["window"]
+    others = {user.operator for user in program.users(x) if user is not step}
+    is_halving = {*window.extents, *window.strides} == {2} and set(window.dilations) == {1}
+    sides = tuple(2 * count for count in window.output)
+    if others != {CONCAT} or not step.attributes.get("channels_last") or not is_halving:
+        return None
+    if any(window.starts) or x.shape[1:-1] != sides:
+        return None
+    axes = range(1, x.ndim - 1)
+    corners = [slice_(x, at, sides, axes, window.strides) for at in np.ndindex(window.extents)]
+    return combine(
+        lambda *taps: functools.reduce(functools.partial(ex.apply, "max"), taps), *corners
+    )
 
 
 def widen_early(program: Program, step: Step) -> Operand | None:

@@ -27,6 +27,7 @@ from musasim.ops.values import Step, Value
 def store_by_rows(program: Program, bits: int) -> None:
     """With `bits`, float weights are quantised. Those of a decoder's plans come out the same."""
     decodes = any(step.operator is CACHED_ATTENTION for step in program.steps())
+    repeated = {step.operands[1] for step in program.steps() if _is_recurrent(program, step)}
 
     def stored(weights: Value, transposed: bool) -> Stored | None:
         is_matrix = weights.constant and weights.ndim == 2 and weights.size
@@ -37,7 +38,7 @@ def store_by_rows(program: Program, bits: int) -> None:
             return already
         if bits and sources[0].shape[1] >= BLOCK:
             return as_quantized(sources, bits)
-        return as_floats(sources, weights.dtype) if decodes else None
+        return as_floats(sources, weights.dtype) if decodes or weights in repeated else None
 
     def matmul(program: Program, step: Step) -> Operand | None:
         if step.operator is not MATMUL or not (found := stored(step.operands[1], True)):
@@ -59,6 +60,14 @@ def store_by_rows(program: Program, bits: int) -> None:
     program.rewrite(matmul, embedding)
     program.rewrite(_fuse_gate)
     program.rewrite(_fuse_norm)
+
+
+def _is_recurrent(program: Program, step: Step) -> bool:
+    """Whether it is one of several products of 16-bit weights with one vector each."""
+    if step.operator is not MATMUL or len(step.operands) != 2:
+        return False
+    x, weights = step.operands
+    return x.size == x.shape[-1] and x.dtype.itemsize == 2 and len(program.users(weights)) > 1
 
 
 def _has_angles(program: Program, step: Step) -> bool:

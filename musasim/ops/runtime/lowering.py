@@ -16,7 +16,7 @@ from musasim.ops import kernels
 from musasim.ops.context import Choice, Context, Method, PendingLaunch
 from musasim.ops.kernels.layout import View
 from musasim.ops.kernels.tuning.history import Tuned
-from musasim.ops.operators.movement import CONCAT
+from musasim.ops.operators.movement import CONCAT, SLICE
 from musasim.ops.passes.program import Program
 from musasim.ops.registry import as_tensor
 from musasim.ops.tensor import Storage, Tensor
@@ -90,7 +90,7 @@ class Lowering(Context):
                 if count in counts:
                     starts.setdefault((axis, *parts[:count]), whole.slice(axis, 0, stop))
                 is_written = not part.constant and part.step and part.step.operator.writes_view
-                only_joined = all(user.operator is CONCAT for user in program.users(part))
+                only_joined = all(user.operator in (CONCAT, SLICE) for user in program.users(part))
                 if is_written and (only_joined or as_tensor(place)) and part not in program.outputs:
                     self._reserved.setdefault(part, place)
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from musasim import ops
+from musasim.ops.operators.weights import LINEAR
 from tests.ops.onnx_builder import Builder, by_onnxruntime, largest_error
 from tests.ops.passes.exported import (
     BATCH,
@@ -167,3 +168,23 @@ def test_a_convolution_adds_one_element_of_an_input(launches):
     g = Builder()
     y = g.Add(conv(g, g.feed(normal(2, 8, 4, 4)), 8, 8), g.Gather(g.feed(normal(5)), np.array(3)))
     assert launches(g, y) == ["elementwise", "conv"]
+
+
+@pytest.mark.parametrize(("side", "copies"), [(6, 0), (5, 1)])
+def test_a_skip_is_stored_where_it_is_joined(launches, side, copies):
+    g = Builder()
+    skip = conv(g, g.feed(normal(2, 3, side, side)), 3, 8, 3)
+    low = conv(g, g.MaxPool(skip, kernel_shape=[2, 2], strides=[2, 2], ceil_mode=1), 8, 8)
+    up = g.ConvTranspose(low, normal(8, 8, 2, 2), strides=[2, 2], pads=[0, 0, *[6 - side] * 2])
+    assert launches(g, conv(g, g.Concat(skip, up, axis=1), 16, 8)).count("concat") == copies
+
+
+def test_one_samples_recurrent_steps_stream_one_copy_of_their_weights(rank, launches):
+    g = Builder()
+    weights = [normal(1, 256, 64, seed=seed) / 8 for seed in (1, 2)]
+    y = g.LSTM(g.feed(normal(5, 1, 64)), *weights, hidden_size=64)
+    assert launches(g, y).count("matmul") == 5
+    with ops.Model(rank, g.model(y), precision="fp16") as model:
+        steps = [stage.step for stage in model.plan(g.feeds)._stages]
+    products = [step for step in steps if step.operator is LINEAR]
+    assert (len(products), len({step.inputs[2] for step in products})) == (4, 1)
