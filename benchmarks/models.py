@@ -85,7 +85,9 @@ def halved(
     module: torch.nn.Module, inputs: Inputs, layout: torch.memory_format
 ) -> tuple[torch.nn.Module, Inputs]:
     return copy.deepcopy(module).to(torch.float16, memory_format=layout), [
-        x.to("cuda", torch.float16, memory_format=layout) if x.is_floating_point() else x.cuda()
+        x.to("cuda", torch.float16 if x.is_floating_point() else x.dtype).contiguous(
+            memory_format=layout if x.ndim == 4 else torch.contiguous_format
+        )
         for x in inputs
     ]
 
