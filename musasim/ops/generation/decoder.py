@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from numbers import Real
@@ -32,8 +31,8 @@ from musasim.ops.values import Value
 # The tokens of a prompt that one launch takes. The long chunk takes twice the time of the short.
 SHORT_CHUNK, LONG_CHUNK = 128, 512
 MIN_CAPACITY = 4096
-# With the next token's launch queued, the GPU does not wait while the host handles this one.
-QUEUED_TOKENS = 2
+# A copy to the host holds up the GPU for about 20 us, so tokens go there in groups of up to this.
+MAX_GROUP = 8
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,10 @@ def _is_within(value: object, low: float, high: float) -> bool:
 class Token(NamedTuple):
     id: int
     seconds: float
-    """By the GPU's clock, from the start of the prompt until this token reached the host."""
+    """By the GPU's clock, from the start of the prompt until this token reached the host.
+
+    The tokens of a group share its time evenly.
+    """
 
 
 class Plans(NamedTuple):
@@ -115,30 +117,36 @@ class Decoder(Resource):
         plans, stream = self.plans(len(prompt) + count), self._device.stream
         for token in min(prompt), max(prompt):
             require_range("a token of this model", token, 0, plans.vocabulary - 1)
-        choice = plans.token.outputs[0].buffer
-        assert choice is not None
+        first, choices = len(prompt) - 1, plans.token.outputs[0].buffer
+        assert choices is not None
         with ExitStack() as stack:
-            slots = stack.enter_context(self._device.alloc_pinned(QUEUED_TOKENS * choice.nbytes))
+            on_host = stack.enter_context(self._device.alloc_pinned(choices.nbytes))
             stack.callback(stream.synchronize)
             start = stack.enter_context(stream.record())
             self._read_prompt(plans, prompt, sampling)
-            queued: deque[Event] = deque()
-            for index in range(count):
-                for ahead in range(index + len(queued), min(index + QUEUED_TOKENS, count)):
-                    plans.cache.length = len(prompt) - 1 + ahead
+
+            def queue(places: range) -> tuple[range, Event]:
+                for plans.cache.length in places:
                     plans.token.launch()
-                    stream.copy(
-                        slots[ahead % QUEUED_TOKENS * choice.nbytes :][: choice.nbytes], choice
-                    )
-                    queued.append(stack.enter_context(stream.record()))
-                with queued.popleft() as arrived:
-                    seconds = arrived.seconds_since(start)
-                if (token := int(slots.array(INT32)[index % QUEUED_TOKENS])) < 0:
-                    raise UsageError(
-                        "the logits are not finite: a weight is not, or a value overflowed; "
-                        "precisions bf16 and fp32 have more range than float16"
-                    )
-                yield Token(token, seconds)
+                span = slice(places.start * INT32.itemsize, places.stop * INT32.itemsize)
+                stream.copy(on_host[span], choices[span])
+                return places, stack.enter_context(stream.record())
+
+            # With the next group queued, the GPU does not wait while the host handles this one.
+            queued, times = map(queue, _groups(first, count)), [0.0]
+            following = next(queued, None)
+            while following:
+                (places, arrived), following = following, next(queued, None)
+                with arrived:
+                    end = arrived.seconds_since(start)
+                times = np.linspace(times[-1], end, len(places) + 1)[1:].tolist()
+                for place, seconds in zip(places, times, strict=True):
+                    if (token := int(on_host.array(INT32)[place])) < 0:
+                        raise UsageError(
+                            "the logits are not finite: a weight is not, or a value overflowed; "
+                            "precisions bf16 and fp32 have more range than float16"
+                        )
+                    yield Token(token, seconds)
 
     def _read_prompt(self, plans: Plans, prompt: Sequence[int], sampling: Sampling) -> None:
         """Cache all but the last token, which becomes the token plan's input.
@@ -169,11 +177,24 @@ class Decoder(Resource):
         outputs = cache_fillers(logits)
         if tokens == 1:
             settings = Value((SETTINGS.itemsize // UINT32.itemsize,), UINT32)
-            outputs = [NEXT_TOKEN(logits, settings, *inputs.values(), passes=lambda: self._passes)]
+            options = {"capacity": cache.capacity, "passes": lambda: self._passes}
+            outputs = [NEXT_TOKEN(logits, settings, *inputs.values(), **options)]
             inputs["settings"] = settings
         program = optimise(outputs, precision=self._precision, has_weights=True)
         lowering = Lowering(self._device, program, inputs, tuple(tuned))
         tuned += lowering.tuned
+        if tokens == 1:
+            # The choices outlast a launch, which memory in the plan's arena would not.
+            choices = cache.tensor("choices", [cache.capacity], INT32)
+            lowering.outputs[0].storage.buffer = choices.buffer
         return Plan(
             lowering, self._weights, host_backed=self._device.memory_is_on_host
         ), logits.shape[-1]
+
+
+def _groups(first: int, count: int) -> Iterator[range]:
+    """They grow slowly, so that a reply that ends early wastes at most a quarter more launches."""
+    done = 0
+    while size := min(1 + done // 8, MAX_GROUP, count - done):
+        yield range(first + done, first + done + size)
+        done += size

@@ -16,7 +16,7 @@ from musasim.ops.kernels.layout import View
 from musasim.ops.limits import check_host_memory
 from musasim.ops.operators import checks
 from musasim.ops.operators.movement import transpose
-from musasim.ops.registry import Operand, Operator, builtin
+from musasim.ops.registry import Operand, builtin
 from musasim.ops.tensor import Storage, Tensor
 from musasim.ops.values import Spec, Value
 
@@ -111,5 +111,7 @@ def attend(
     return transpose(mixed, (0, 2, 1, 3))
 
 
-NEXT_TOKEN = Operator("next_token", lambda *_, **__: ((1,), INT32), next_token, folds=False)
-"""Inputs: logits, settings, and the plan's own inputs of the token and its place, which it sets."""
+@builtin(lambda *_, capacity=1, **__: ((capacity,), INT32), folds=False)
+def NEXT_TOKEN(context: Context, *tensors: Any, capacity: int = 1, **options: Any) -> None:
+    """Inputs: logits, settings, and the plan's own token and place, which it sets."""
+    next_token(context, *tensors, **options)

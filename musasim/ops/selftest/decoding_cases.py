@@ -116,7 +116,7 @@ def _next_tokens(ctx: Context, rng: Generator) -> None:
     def choose(logits: np.typing.ArrayLike, *settings: float) -> None:
         temperature, top_k, top_p = settings
         words = ctx.constant(settings_words(temperature, int(top_k), top_p, 7))
-        next_token(ctx, ctx.empty([1], INT32), ctx.constant(logits), words, token, place)
+        next_token(ctx, ctx.empty([3], INT32), ctx.constant(logits), words, token, place)
 
     for count, dtype in (33001, FLOAT32), (9000, FLOAT16):
         logits = (3 * rng.standard_normal(count)).astype(dtype)

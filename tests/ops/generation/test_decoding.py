@@ -1,5 +1,6 @@
 import json
 import shutil
+from itertools import pairwise
 
 import numpy as np
 import onnx
@@ -9,6 +10,7 @@ from safetensors.numpy import save_file
 import musasim
 from musasim import ops
 from musasim.ops.generation import decoder
+from musasim.ops.generation.decoder import Sampling
 from musasim.ops.readers.hub.config import read_config
 from tests.ops.generation import tiny_models as tiny
 from tests.ops.generation.tiny_models import Genai, Optimum, greedy_by_onnxruntime, write_folder
@@ -42,6 +44,12 @@ def test_the_same_plans_serve_every_length(model):
     assert model.decoder.plans(tiny.LENGTH) is plans
     assert plans.token.captured
     assert plans.token.launches == LAUNCHES_OF_A_LAYER * tiny.LAYERS + 4
+
+
+def test_tokens_that_reach_the_host_in_groups_keep_their_order_and_their_times(model):
+    coming = list(model.decoder.tokens(PROMPT[:3], 30, Sampling()))
+    assert [t.id for t in coming] == greedy_by_onnxruntime(Optimum().model(), PROMPT[:3], 30)
+    assert all(first.seconds < second.seconds for first, second in pairwise(coming))
 
 
 @pytest.mark.parametrize(

@@ -155,8 +155,8 @@ DEVICE int draw(const Distribution& all, const Settings& settings, u32 place) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    next_token(i32* choice, const Logit* __restrict__ logits, i32 count, u32* words,
-               i64* token, i64* place, u32* parts) {
+    next_token(i32* choices, const Logit* __restrict__ logits, i32 count, u32* words,
+               i64* token, i64* place, u32* parts, i32 capacity) {
     Settings& stored = *reinterpret_cast<Settings*>(words);
     const Settings settings = {stored.temperature, stored.top_p, stored.top_k, stored.seed};
     const i64 own_place = *place;
@@ -169,7 +169,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         best.token = draw({logits, count, best.score, settings.temperature}, settings, own_place);
     }
     if (threadIdx.x) return;
-    *choice = best.token;
+    choices[own_place % capacity] = best.token;
     *token = maximum(best.token, 0);
     *place = own_place + 1;
 }

@@ -34,16 +34,17 @@ def sampling_passes(temperature: float, top_k: int, top_p: float) -> int:
 
 def next_token(
     ctx: Context,
-    choice: Tensor,
+    choices: Tensor,
     logits: Tensor,
     settings: Tensor,
     token: Tensor,
     place: Tensor,
     passes: Callable[[], int] = int,
 ) -> None:
-    """Write the choice to `token` too, and add 1 to `place`. It is -1 if the logits overflowed.
+    """Write the choice to `token`, and to `choices` at `place`, which wraps and then grows by 1.
 
-    `passes()` is the settings' `sampling_passes`, for the cost alone.
+    In `choices` it is -1 if the logits overflowed. `passes()` is the settings' `sampling_passes`,
+    for the cost alone.
     """
     threads, run = min(1024, ctx.properties.threads_per_block), pack_size([logits], logits.size)
     blocks = min(ceil_div(logits.size, threads * run), MAX_BLOCKS)
@@ -55,8 +56,9 @@ def next_token(
         THREADS=threads,
     )
     params = [Out(INT32), In(logits.dtype), Scalar(INT32), InOut(UINT32), Out(INT64)]
-    params += [InOut(INT64), Scratch(UINT32)]
-    args = choice, logits, logits.size, settings, token, place, ctx.empty((blocks, 2), UINT32)
+    params += [InOut(INT64), Scratch(UINT32), Scalar(INT32)]
+    parts = ctx.empty((blocks, 2), UINT32)
+    args = choices, logits, logits.size, settings, token, place, parts, choices.size
     nbytes, each = logits.nbytes, ceil_div(logits.size, threads)
 
     def cost(*_: object) -> Cost:
@@ -66,7 +68,7 @@ def next_token(
 
 
 def _twin(
-    choice: Array, logits: Array, _: int, words: Array, token: Array, place: Array, _parts: Array
+    choices: Array, logits: Array, _: int, words: Array, token: Array, place: Array, *__: object
 ) -> None:
     logits, settings = widen(logits), words.view(SETTINGS)[0]
     best = int(logits.argmax())
@@ -78,7 +80,7 @@ def _twin(
         stream = _mixed(_mixed(words[3:4]) + place.astype(UINT32))
         uniform = ((_mixed(_mixed(kept.astype(UINT32)) ^ stream) >> 9) + 0.5) / (1 << 23)
         best = int(kept[(log_weights[kept] - np.log(-np.log(uniform))).argmax()])
-    choice[0], token[0] = best, max(best, 0)
+    choices[place[0] % len(choices)], token[0] = best, max(best, 0)
     place += 1
 
 
