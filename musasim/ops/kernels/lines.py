@@ -133,33 +133,31 @@ def assign_teams(
     outer, length, inner = shape
     rows = inner == 1
     steps, count = (ceil_div(length, pack), outer) if rows else (length, outer * inner // pack)
-    max_threads = min(max_lanes, device.threads_per_block) if rows else THREADS
-    narrow = pack <= 2
-    widest = 4 * COLUMNS_TOGETHER if narrow else COLUMNS_TOGETHER
-    together = 1 if rows else min(next_power_of_two(inner // pack), widest)
-    if not rows and not narrow:
-        # Narrow blocks of many lanes may fill the GPU without parts, which take a second launch.
-        fewest = min(max(next_power_of_two(count // device.processors + 1), 2), together)
-        is_full = 2 * count >= fewest * device.processors
-        if length * fewest <= 2 * THREADS * min_loads * (1 + is_full):
-            together, loads, split = fewest, 2 * IN_FLIGHT, False
-            max_threads = THREADS * (1 + (length * together > THREADS * loads))
+    narrow, ragged = pack <= 2, pack if rows and length % pack else 0
+    blocks = device.processors * BLOCKS_PER_MULTIPROCESSOR
+    together, max_threads, part_loads = 1, min(max_lanes, device.threads_per_block), min_loads
+    if not rows:
+        widest = COLUMNS_TOGETHER * (4 if narrow else 1)
+        together, max_threads = min(next_power_of_two(inner // pack), widest), THREADS
+        if narrow:
+            blocks *= 2
+        elif fewer := _without_parts(device, count, length, together, min_loads):
+            together, loads, split = fewer, 2 * IN_FLIGHT, False
+            max_threads *= 2 if length * together > THREADS * loads else 1
+        else:
+            part_loads = loads
     spare = device.processors * device.threads_per_processor // (2 * count)
     # Lanes come in powers of two, and rounding this up would take more than there are.
     spare = next_power_of_two(spare + 1) // 2
-    ragged = pack if rows and length % pack else 0
+    # A ragged row leaves under four packs loose, and at least one.
     wanted = max(ceil_div(steps - 2 * bool(ragged), loads), min(steps, spare, THREADS), 4 * ragged)
     lanes = min(next_power_of_two(wanted), max_threads // together)
 
     threads = max(lanes * together, THREADS)
     parts = 1
-    if split:
-        blocks = device.processors * BLOCKS_PER_MULTIPROCESSOR * (1 + (narrow and not rows))
-        is_long = steps >= 2 * lanes * min_loads
-        each = min_loads if rows or narrow else loads
-        parts = max(
-            1, min(blocks // ceil_div(count * lanes, threads), is_long * steps // (lanes * each))
-        )
+    if split and steps >= 2 * lanes * min_loads:
+        room = blocks // ceil_div(count * lanes, threads)
+        parts = max(1, min(room, steps // (lanes * part_loads)))
     span = ceil_div(steps, parts) * (pack if rows else 1)
     parts = ceil_div(length, span)
     # Shuffles need whole warps.
@@ -173,13 +171,9 @@ def assign_teams(
         parts=divisor(parts),
     )
     size = outer * length * inner
-    in_flight = (
-        1
-        if size < SMALL
-        else 2 * IN_FLIGHT
-        if narrow or (not rows and ceil_div(span, lanes) in range(5, 32))
-        else IN_FLIGHT
-    )
+    # A short column's time is that of its batches of loads, one after another.
+    is_short = not rows and IN_FLIGHT < ceil_div(span, lanes) < 2 * MIN_LOADS
+    in_flight = 1 if size < SMALL else 2 * IN_FLIGHT if narrow or is_short else IN_FLIGHT
     return Teams(
         Style(rows, threads, device.warp_size, in_flight, ragged, index_type(size)),
         pack,
@@ -190,6 +184,19 @@ def assign_teams(
         grid_for(device, count * parts, teams),
         (lanes, teams) if rows else (teams, lanes),
     )
+
+
+def _without_parts(
+    device: DeviceProperties, packs: int, length: int, together: int, max_loads: int
+) -> int:
+    """How many packs of whole columns a block should take, or 0 if the columns are too long.
+
+    Blocks as narrow as a sector can fill the GPU without parts, which need a second launch.
+    """
+    together = min(max(next_power_of_two(packs // device.processors + 1), 2), together)
+    if 2 * packs >= together * device.processors:
+        max_loads *= 2
+    return together if length * together <= 2 * THREADS * max_loads else 0
 
 
 def as_lines(flat: Array, lines: Any) -> Array:

@@ -68,9 +68,9 @@ def elementwise(
     packs = _packs(views, extents[-1], strides) if tuned else (1,) * len(views)
     loads = [pack * view.dtype.itemsize for pack, view in zip(packs, views, strict=True)]
     axis, unroll = _unrolling(ctx.properties, extents, strides, loads, out.size // packs[0])
-    # Rounding keeps packs whole, and along a long axis each warp's accesses aligned.
-    is_long = extents[axis] >= THREADS * unroll > THREADS
-    multiple = 64 if is_long else packs[0] if axis == len(extents) - 1 else 1
+    # Rounding keeps packs whole, and along a long axis each warp's stores in whole sectors.
+    is_long = unroll > 1 and extents[axis] >= 8 * MAX_ACCESS_BYTES * unroll
+    multiple = MAX_ACCESS_BYTES if is_long else packs[0] if axis == len(extents) - 1 else 1
     apart = layout.ceil_div(extents[axis], unroll * multiple) * multiple
     threads = out.size // extents[axis] * apart // packs[0]
     accesses = tuple(
@@ -111,6 +111,8 @@ def _unrolling(
     # Along the last axis, a thread's packs would leave its neighbours short runs.
     axes = [axis for axis, extent in enumerate(extents[:-1]) if extent >= MIN_UNROLLED_EXTENT]
     axis = max(axes or [extents.index(max(extents))], key=shared)
+    if not strides[0][axis]:
+        return len(extents) - 1, 1
     widest = max(size for size, steps in zip(loads, strides, strict=True) if steps[axis])
     if widest >= MAX_ACCESS_BYTES:
         # One whole pack keeps the memory busy, so more pay only by what they share.

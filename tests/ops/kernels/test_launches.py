@@ -64,6 +64,21 @@ def test_a_row_too_long_for_registers_is_charged_for_every_pass(ctx):
     assert ctx.launches[0][1].bytes == 3 * x.nbytes
 
 
+def test_a_row_that_shared_memory_holds_is_read_once(ctx):
+    x = ctx.constant(np.zeros((4, 50_257), "f2"))
+    kernels.softmax(ctx, x, x, 1)
+    ((_, cost, shape),) = ctx.launches
+    assert cost.bytes == 2 * x.nbytes
+    assert x.nbytes / 4 <= shape["shared_bytes"] <= ctx.properties.shared_memory
+
+
+@pytest.mark.parametrize("shape", [(1, 784, 240), (32, 3136, 96)])
+def test_a_global_pool_takes_one_launch(ctx, shape):
+    x = ctx.constant(np.zeros(shape, "f2"))
+    kernels.reduce(ctx, ctx.empty(shape[::2], "f2"), x, [1], "mean")
+    assert len(ctx.launches) == 1
+
+
 def test_a_column_is_charged_for_whole_sectors(ctx):
     x = ctx.constant(np.zeros((1000, 64), "f4"))
     kernels.copy(ctx, ctx.empty((1000, 1), "f4"), View.of(x).slice(1, 5, 1))
