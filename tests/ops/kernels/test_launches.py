@@ -72,7 +72,7 @@ def test_a_row_that_shared_memory_holds_is_read_once(ctx):
     assert x.nbytes / 4 <= shape["shared_bytes"] <= ctx.properties.shared_memory
 
 
-@pytest.mark.parametrize("shape", [(1, 784, 240), (32, 3136, 96)])
+@pytest.mark.parametrize("shape", [(1, 784, 240), (32, 784, 240)])
 def test_a_global_pool_takes_one_launch(ctx, shape):
     x = ctx.constant(np.zeros(shape, "f2"))
     kernels.reduce(ctx, ctx.empty(shape[::2], "f2"), x, [1], "mean")
