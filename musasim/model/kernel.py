@@ -39,18 +39,18 @@ class Terms(NamedTuple):
     bytes: Any
     at_peak: Any
     """The seconds that its operations would take at the type's peak rate."""
-    matrix: Any
-    narrow: Any
+    matrix: Any = 0
+    narrow: Any = 0
     """1 if the tensor cores multiply 8 bits or fewer, else 0."""
-    tiles: Any
-    depth: Any
-    chain: Any
-    reloads: Any
-    scatter: Any
-    contention: Any
-    gathers: Any
-    finishing: Any
-    operands: Any
+    tiles: Any = 0
+    depth: Any = 0
+    chain: Any = 0
+    reloads: Any = 0
+    scatter: Any = 0
+    contention: Any = 0
+    gathers: Any = 0
+    finishing: Any = 0
+    operands: Any = 0
 
 
 class KernelTimes(NamedTuple):

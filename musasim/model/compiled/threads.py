@@ -67,7 +67,7 @@ class CountedKernel:
         units = self._units()
         busy = max(units.values())
         waits = self._waits(missed)
-        terms = Terms(nbytes, math.hypot(busy, waits), *[0] * 8)
+        terms = Terms(nbytes, math.hypot(busy, waits))
         misses = Misses(from_memory * scatter / nbytes if nbytes else 0, 0)
         times = kernel_times(chip, self._code, terms, misses)
         # These queues are apart from the rest, and only the longest counts.
