@@ -13,7 +13,6 @@ import argparse
 import statistics
 import sys
 from collections.abc import Container, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from msgspec import structs
@@ -34,6 +33,8 @@ HERE = Path(__file__).parent
 PROFILES = HERE.parent / "musasim/hardware/profiles/gpus"
 MARK = "# benchmarks/gpu_profiles.py writes the rest.\n"
 TARGETS = {"gemm": 0.08, "attention": 0.15, "experts": 1.0}
+MIN_SHARED_SECONDS = 5e-6
+"""Below it, a framework's call of the BLAS takes clearly longer than ours, and its rows decide."""
 OPEN = Provenance("assumed", "open")
 CLOCKS = {"h100": 1.98, "a100": 1.41, "b200": 1.965}
 """Boost clocks in GHz."""
@@ -75,8 +76,13 @@ def bench_rows(card: str) -> list[GpuRow]:
     return [row for row in rows if row.implementation == "musasim" or row.op == "matmul"]
 
 
-def benched(card: str) -> Profile:
+def benched(card: str, h200: Profile | None = None) -> Profile:
+    """What the card's own rows do not move stays as on the H200, which has the same chip."""
     base = structs.replace(without_fits(load_profile(card), FITTED), measured=())
+    if h200:
+        ours = (key for key in h200.provenance if key.startswith("implementation.musasim"))
+        values = {key: value_of(h200, key) for key in ours}
+        base = base.with_values(values, Provenance("assumed", "like-h200"))
     return fit(bench_rows(card), base, "bench")
 
 
@@ -85,7 +91,8 @@ def with_published(profile: Profile) -> Profile:
     rows = published_rows(profile.name)
     gemms = [row for row in rows if row.kind == "gemm"]
     profile = fit([row for row in rows if row.kind != "gemm"], profile, "published")
-    both = gemms + [row for row in bench_rows(profile.name) if row.kind == "gemm"]
+    ours = (row for row in bench_rows(profile.name) if row.kind == "gemm")
+    both = gemms + [row for row in ours if row.si > MIN_SHARED_SECONDS]
     unknowns = [u for u in MODEL.unknowns(profile, both) if ".blas" in u.key or u.key in POWER]
     problem = LeastSquares(MODEL, profile, both, unknowns)
     values = problem.values(problem.solve())
@@ -123,7 +130,7 @@ def write(profile: Profile) -> None:
         section, _, name = key.rpartition(".")
         lines += [f"\n[{section}]"] * (section != table)
         table, (kind, source) = section, structs.astuple(profile.origin(key))
-        if source not in ("bench", "published", "both", "open", "like-h100"):
+        if source not in ("bench", "published", "both", "open", "like-h100", "like-h200"):
             source = "shared" if "shared" in source else "guess"
         text = field_for(key).format(float(f"{value:.4g}"))
         lines.append(f'{name} = {{ value = "{text}", kind = "{kind}", source = "{source}" }}')
@@ -158,8 +165,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--write", action="store_true")
     arguments = parser.parse_args()
-    with ProcessPoolExecutor(2) as pool:
-        h100, h200 = pool.map(benched, ("h100", "h200"))
+    h200 = benched("h200")
+    h100 = benched("h100", h200)
     fits = {"h100": with_published(h100), "h200": with_published(h200)}
     for card in ("a100", "b200"):
         fits[card] = fit(published_rows(card), like(h100, card), "published")
