@@ -148,6 +148,7 @@ def test_rows_between_gpus_start_from_their_own_server(gpu, server):
 def test_narrow_groups_pay_for_whole_cache_lines():
     def reloads_per_operation(groups):
         with musasim.open(sim="h100", timing_only=True) as rank:
+            rank.device().weighs_tilings = False  # The halo kernel would win.
             (step,) = time_operator(rank, Case("conv", "grouped", (8, 256, 32, groups), "fp16"), 1)
         return (step.costs[-1].reloads + step.costs[-1].scatter) / (
             8 * 32 * 32 * 256 * 256 // groups

@@ -56,7 +56,7 @@ IMPLEMENTATION = {
     "eight_bit_factor": Bounds(0.1, 10, 1.0),
     "latency": _time(1e-6),
     "tile_time": Bounds(1e-9, 1e-4, 2e-7),
-    "depth_time": Bounds(1e-11, 1e-6, 3e-9),
+    "depth_time": Bounds(1e-11, 1e-5, 3e-9),
     "reload_rate": _rate(1e13),
     "overlap": Bounds(1, 20, 3.0),
 }
@@ -83,7 +83,7 @@ _LIKE_LINES = {"memory_efficiency": _LINES, "latency": _LINES}
 _FAMILIES: dict[str, tuple[str, dict[str, str]]] = {
     _GENERAL: ("vector_efficiency matrix_efficiency", _STREAMING),
     _LINES: ("cache_efficiency", _LIKE_LINES),
-    "musasim-lines-columns": ("latency", {"memory_efficiency": _GENERAL}),
+    "musasim-lines-columns": ("latency depth_time", {"memory_efficiency": _GENERAL}),
     "musasim-pool": ("cache_efficiency", _LIKE_LINES),
     "musasim-transpose": ("latency", _LIKE_LINES),
     "musasim-gather": ("", _LIKE_LINES | {"latency": "musasim-transpose"}),

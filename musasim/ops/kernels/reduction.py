@@ -47,6 +47,8 @@ LOADS = 4
 RUN = 4
 # To a thread, since each one's total has a place in shared memory.
 MAX_COLUMNS = 8
+# From about here a block cannot have all of a column's loads in flight, and waits once more.
+LONG_COLUMN = 512
 
 
 def reduce(ctx: Context, out: Tensor, x: Tensor, axes: Sequence[int], kind: str) -> None:
@@ -176,11 +178,12 @@ def _reduce_kernel(prepare: Expr, join: str, finish: Expr, pack: int, style: Sty
                 totals = ufunc.reduce(prepare.evaluate([x[:, span]]), 1, exact).astype(total)
             out[:, part] = finish.evaluate([totals, terms])
 
-    def cost(out: Any, x: Any, *_: Any) -> Cost:
+    def cost(out: Any, x: Any, identity: Any, terms: Any, lines: Any) -> Cost:
         operations = (prepare.operations + 1) * (x.nbytes // dtype.itemsize)
         return Cost(
             bytes=out.nbytes + x.nbytes,
             operations=operations,
+            depth=not style.rows and int(lines["span"]) >= LONG_COLUMN,
             precision=layout.precision_of(total),
             implementation=style.implementation,
         )
