@@ -20,12 +20,12 @@ template <class To, class From> DEVICE Pack<To, PACK> converted(const Pack<From,
 
 // With STAGED, a row too long for registers is copied once to shared memory, for the passes to
 // read. A lane copies just the packs that it will read, so it need not wait for the others.
-DEVICE const T* stage(const Team& team, const T* line, const Lines& lines) {
+DEVICE const T* stage(const Team& team, const T* line) {
 #if STAGED
     extern __shared__ __align__(128) u8 shared[];
     // A ragged row's packs are aligned here too.
-    const Index room = Index(lines.length) / PACK * PACK + PACK;
-    T* const staged = (T*)shared + (threadIdx.y * room + (-team.begin & (PACK - 1)));
+    T* const staged = (T*)shared + (-team.begin & (PACK - 1));
+    // A block that loops may still be reading its last row.
     if (!LANES) __syncthreads();
 #pragma unroll 4
     for (Index i = team.begin + team.lane * PACK; i < team.end; i += team.lanes * PACK)

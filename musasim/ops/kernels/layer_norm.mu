@@ -42,7 +42,7 @@ layer_norm(Result* out, Statistic* means, Statistic* inverse_deviations, Total* 
         const Index target = TARGETS ? targets[team.number] * length : team.start;
         const bool has_loose = team.loose >= 0;
         const T loose = x[source + maximum<Index>(team.loose, 0)];
-        const T* const line = stage(team, x + source, lines);
+        const T* const line = stage(team, x + source);
         const auto add = [](Values& values, const Values& added) {
 #pragma unroll
             for (int e = 0; e < PACK; e++) values.at[e] += added.at[e];

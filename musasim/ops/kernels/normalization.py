@@ -181,9 +181,11 @@ def _plan(
     max_held = HELD_BYTES // (pack * compute_type(dtype).itemsize)
     plan = functools.partial(assign_teams, device, sizes, pack=pack)
     nbytes = (length + pack) * dtype.itemsize
+    # Registers hold 16-bit floats at twice their size, so shared memory takes over sooner.
+    max_lanes = THREADS if dtype.itemsize == 2 else 2 * THREADS
     if (
         inner == 1
-        and length // pack > THREADS * max_held
+        and length // pack > max_lanes * max_held
         and not summed
         and pack * dtype.itemsize == MAX_ACCESS_BYTES
         and nbytes + JOIN_BYTES <= device.shared_memory
@@ -194,9 +196,7 @@ def _plan(
         teams = plan(loads=1, max_lanes=max(MAX_TEAM >> blocks.bit_length() - 1, THREADS))
         teams = teams.compiled_in(device, layout.ceil_div(length, teams.lanes * pack))
         style = teams.style._replace(in_flight=2)
-        return _Passes(pack, 0, 0, True, style), replace(
-            teams, shared_bytes=nbytes * teams.block[1]
-        )
+        return _Passes(pack, 0, 0, True, style), replace(teams, shared_bytes=nbytes)
 
     # Two arrays keep enough loads in flight with a pack a lane, which takes the fewest registers.
     is_wide = summed and length > 2 * SHUFFLE_LANES * pack

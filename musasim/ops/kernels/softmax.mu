@@ -37,7 +37,7 @@ softmax(T* out, const T* x, const Lines lines) {
     for_each_line<1>(lines, [&](const Team& team) {
         const bool has_loose = team.loose >= 0;
         const T loose = x[team.start + maximum<Index>(team.loose, 0)];
-        const T* const line = stage(team, x + team.start, lines);
+        const T* const line = stage(team, x + team.start);
         auto read = [&](Index i) {
             return converted<Wide>(load_pack<PACK>(line + i * team.stride));
         };

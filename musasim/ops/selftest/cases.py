@@ -288,9 +288,9 @@ def layer_norms(ctx: Context, rng: Generator) -> None:
     kernels.layer_norm(ctx, ctx.empty(level.shape, FLOAT16), level, None, None, 1, 1e-12)
     large = ctx.constant(np.full((3, 64), 8000, FLOAT16))
     kernels.layer_norm(ctx, ctx.empty((3, 64), FLOAT16), large, None, None, 1, 0, rms=True)
-    for shape in ((3, 4, 5), (9, 3, 67), (2, 3, 12_001), (2, 1, 70_001)):
-        x, scale = random(ctx, rng, shape), random(ctx, rng, shape[1:])
-        out, mean, inverse = (ctx.empty(each, FLOAT32) for each in (shape, shape[:1], shape[:1]))
+    for sizes in ((3, 4, 5), (9, 3, 67), (2, 3, 12_001), (2, 1, 70_001)):
+        x, scale = random(ctx, rng, sizes), random(ctx, rng, sizes[1:])
+        out, mean, inverse = (ctx.empty(each, FLOAT32) for each in (sizes, sizes[:1], sizes[:1]))
         kernels.layer_norm(ctx, out, x, scale, None, 1, 1e-5, mean=mean, inverse_deviation=inverse)
 
 
