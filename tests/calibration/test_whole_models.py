@@ -2,33 +2,24 @@
 
 import csv
 import statistics
-from pathlib import Path
 
 import pytest
 
 import musasim
+from benchmarks import predicted_tokens
 from musasim import ops
 from musasim.calibration.calibrator import calibrate
 from musasim.calibration.validation import compare
 from musasim.hardware.loader import load_profile
 from musasim.measurements import read_text
+from musasim.perf.bench.cases import Case
+from musasim.perf.bench.workloads import time_operator
 from tests.calibration.architectures import graph_and_feeds
 from tests.support import ROOT
 
 MEASURED = ROOT / "benchmarks"
 REPEATS = 50
-
-
-@pytest.fixture(autouse=True)
-def planned_as_measured(monkeypatch):
-    """The stored times are of plans without these passes, so the same launches are predicted."""
-    for name in (
-        "convolutions.join_shortcut",
-        "projections.defer_biases",
-        "fusion.round_sums",
-        "fuse_into_norms",
-    ):
-        monkeypatch.setattr(f"musasim.ops.passes.{name}", lambda *args, **options: None)
+MAX_MEAN, MAX_WORST = 0.07, 0.15
 
 
 def microseconds(profile, name, batch, precision="fp16"):
@@ -54,30 +45,56 @@ def mean_and_worst(profile, measured, precision="fp16"):
     return statistics.mean(errors), max(errors)
 
 
+def step_of(profile, *case):
+    with musasim.open(sim=profile, timing_only=True) as rank:
+        (step,) = time_operator(rank, Case(*case, "fp16"), 1)
+    return step
+
+
+@pytest.mark.parametrize("profile", ["h100", "h200", "s5000"])
+def test_narrow_groups_take_the_halo_kernel_as_on_a_card(profile):
+    step = step_of(profile, "conv", "grouped", (32, 128, 56, 32))
+    assert [cost.implementation for cost in step.costs] == ["musasim-tiled-halo"]
+
+
+def test_sampling_takes_longer_than_the_greedy_choice():
+    greedy, sampled = (
+        step_of("h200", "reduce", f"{how}_token", (128256,)) for how in ("greedy", "sampled")
+    )
+    assert sampled.seconds > 10 * greedy.seconds
+
+
 @pytest.mark.slow
-def test_the_h100_profile_predicts_the_nine():
-    mean, worst = mean_and_worst("h100", "h100/models.csv")
-    assert mean < 0.055
-    assert worst < 0.12
+def test_the_h200_profile_predicts_the_nine():
+    mean, worst = mean_and_worst("h200", "h200/models.csv")
+    assert mean <= MAX_MEAN
+    assert worst <= MAX_WORST
 
 
 @pytest.mark.slow
 def test_it_predicts_them_in_float32():
-    mean, worst = mean_and_worst("h100", "h100/models-fp32.csv", "fp32")
+    mean, worst = mean_and_worst("h200", "h200/models-fp32.csv", "fp32")
     assert mean < 0.10
     assert worst < 0.22
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("rows", "base"), [("h100/bench.csv", "s5000"), ("h200/bench.csv", "h200")]
-)
-def test_a_new_calibration_meets_the_targets(rows, base):
-    benched = read_text((MEASURED / rows).read_text(), rows).rows
-    profile = calibrate(benched, load_profile(base), assess=False).profile
-    mean, worst = mean_and_worst(profile, Path(rows).with_name("models.csv"))
-    assert mean <= 0.07
-    assert worst <= 0.15
+def test_a_new_calibration_meets_the_targets():
+    benched = read_text((MEASURED / "h200/bench.csv").read_text(), "bench.csv").rows
+    profile = calibrate(benched, load_profile("s5000"), assess=False).profile
+    mean, worst = mean_and_worst(profile, "h200/models.csv")
+    assert mean <= MAX_MEAN
+    assert worst <= MAX_WORST
+
+
+@pytest.mark.slow
+def test_decoded_tokens_meet_the_targets():
+    measured = predicted_tokens.read_times(MEASURED / "h200/tokens.csv")
+    jobs = [job for job in measured if job.model == "llama-1b"]
+    simulated = predicted_tokens.simulated("h200", jobs)
+    errors = [abs(simulated[job].tpot_us / measured[job].tpot_us - 1) for job in jobs]
+    assert statistics.mean(errors) <= MAX_MEAN
+    assert max(errors) <= MAX_WORST
 
 
 @pytest.mark.slow

@@ -84,7 +84,7 @@ _FAMILIES: dict[str, tuple[str, dict[str, str]]] = {
     _GENERAL: ("vector_efficiency matrix_efficiency", _STREAMING),
     _LINES: ("cache_efficiency", _LIKE_LINES),
     "musasim-lines-columns": ("latency depth_time", {"memory_efficiency": _GENERAL}),
-    "musasim-pool": ("cache_efficiency", _LIKE_LINES),
+    "musasim-pool": ("memory_efficiency cache_efficiency latency", {}),
     "musasim-transpose": ("latency", _LIKE_LINES),
     "musasim-gather": ("", _LIKE_LINES | {"latency": "musasim-transpose"}),
     "musasim-winograd": ("memory_efficiency cache_efficiency latency", {}),
@@ -127,10 +127,14 @@ _FAMILIES: dict[str, tuple[str, dict[str, str]]] = {
 """For our kernels and the vendor's: the parameters that each has to itself, and whose value it
 takes for others. A parameter that is not listed did not lower the error on models left out."""
 ASSUMED = {
+    "musasim-lines-columns": {"depth_time": 1e-6},
+    "musasim-cached-attention": {"depth_time": 4e-7},
+    _GEMV: {"overlap": 1.0},
     f"{BLAS}-attention": {"overlap": 1.0, "tail_loss": 0.3},
     f"{BLAS}-quantize": {"overlap": 1.0},
 }
-"""What is not fitted of these. Fitting attention's raised the error on a GPU that was left out."""
+"""Where these start, and stay if they are not fitted. Fitting the vendor's attention's raised the
+error on a GPU that was left out."""
 
 
 def implementation_parameters(costs: Iterable[Cost]) -> tuple[dict[str, Bounds], dict[str, str]]:

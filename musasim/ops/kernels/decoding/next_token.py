@@ -16,6 +16,8 @@ from musasim.ops.tensor import Tensor
 SETTINGS = struct(temperature=FLOAT32, top_p=FLOAT32, top_k=UINT32, seed=UINT32, arrivals=UINT32)
 MAX_BLOCKS = 32
 _CUTOFF_PASSES = 3
+# A pass's barriers and its scan of the bins take about as long as this many logits of each thread.
+_PASS_OVERHEAD = 16
 _STEPS_PER_NAT = 1 << 19
 _MAX_GAP = (1 << 24) - 1
 
@@ -59,7 +61,7 @@ def next_token(
     params += [InOut(INT64), Scratch(UINT32), Scalar(INT32)]
     parts = ctx.empty((blocks, 2), UINT32)
     args = choices, logits, logits.size, settings, token, place, parts, choices.size
-    nbytes, each = logits.nbytes, ceil_div(logits.size, threads)
+    nbytes, each = logits.nbytes, ceil_div(logits.size, threads) + _PASS_OVERHEAD
 
     def cost(*_: object) -> Cost:
         return Cost(bytes=nbytes, depth=passes() * each, implementation="musasim-sampling")
