@@ -107,11 +107,11 @@ def test_the_table_is_read_back_with_its_implementations(capsys):
 
 
 def test_a_calibration_shares_a_value_only_among_the_kernels_that_were_measured():
-    cases = [case for case in all_cases() if case.op in ("softmax", "max_pool")]
+    cases = [case for case in all_cases() if case.op in ("softmax", "gather")]
     rows, h100 = [as_row(case, 1) for case in cases], load_profile("h100")
     slow = [as_row(c, 2 * p.si) for c, p in zip(cases, MODEL.predict(h100, rows), strict=True)]
     before, after = h100.implementation, calibrate(slow, h100, assess=False).profile.implementation
-    assert after["musasim-pool"].latency == after["musasim-lines"].latency
+    assert after["musasim-gather"].memory_efficiency == after["musasim-lines"].memory_efficiency
     assert after["musasim-lines"].latency > before["musasim-lines"].latency
     assert after["musasim-transpose"] == before["musasim-transpose"]
 

@@ -13,7 +13,7 @@ from tests.support import ROOT
 
 H100_FILE = ROOT / "benchmarks/h100/bench.csv"
 H100 = read_text(H100_FILE.read_text(), "bench.csv").rows
-PRODUCT = next(r for r in H100 if (r.op, r.shape) == ("linear_bias", "8192x256x1024"))
+PRODUCT = next(r for r in H100 if (r.op, r.shape) == ("linear_bias", "2048x256x1024"))
 
 
 def label(row, profile="h100"):
