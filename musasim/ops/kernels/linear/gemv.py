@@ -35,7 +35,7 @@ class Schedule:
 
 
 def schedule_for(properties: DeviceProperties, matrices: Sequence[Matrix]) -> Schedule:
-    """The fastest on an H200, for the layers of Llamas with 1B and 8B parameters.
+    """The fastest on an H100 or H200, for the layers of Llamas with 1B and 8B parameters.
 
     Small blocks spread evenly, but each stages all of x. Codes need two rows to share that cost.
     """
@@ -43,12 +43,14 @@ def schedule_for(properties: DeviceProperties, matrices: Sequence[Matrix]) -> Sc
     if first.bits:
         return Schedule(256, 2, 2, 16) if len(matrices) == 1 else Schedule(256, 4, 1, 4)
     row_bytes = first.nbytes // first.rows
-    if (
-        row_bytes <= 4096
-        and first.values.dtype != FLOAT32
-        and first.rows > 16 * properties.processors
-    ):
-        return Schedule(256, 6, 1, 4)
+    share = ceil_div(first.rows, properties.processors)
+    if row_bytes <= 4096 and first.values.dtype != FLOAT32 and share > 16:
+        # With few rows, blocks of four leave the busiest multiprocessor fewer than blocks of eight.
+        is_uneven = len(matrices) == 1 and share <= 32 and -share % 8 >= 4
+        return Schedule(128, 12, 1, 4) if is_uneven else Schedule(256, 6, 1, 4)
+    if share <= 16 and 8192 < row_bytes < 16384:
+        # Each team has one row, so the time goes with its steps.
+        return Schedule(128, 4, 1, 16)
     threads = min(max(next_power_of_two(first.stored_depth // 32), 128), 512)
     return Schedule(threads, 1024 // threads, 1, 8)
 
