@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from bisect import bisect
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from musasim.hardware.parameters import Gpu
 
-# Enough for a model whose weights fit in a cache; it bounds the work of one look-up.
-_MAX_RANGES = 1024
+# Enough for a model whose weights fit in a cache; they bound the work of one look-up.
+_MAX_RANGES, _MAX_OVERLAPS = 1024, 64
+_NUMBER = attrgetter("number")
 
 
 class Access(NamedTuple):
@@ -46,15 +49,36 @@ def miss_share(chip: Gpu, working_set: float) -> float:
     return (1 + math.tanh(chip.cache_edge * beyond / 2)) / 2
 
 
+@dataclass(eq=False, slots=True)
+class _Range:
+    start: int
+    stop: int
+    overlaps: set[_Range] = field(default_factory=set)
+    """The known ranges that share a byte with it, itself among them."""
+    launch: _Launch | None = None
+    """Its last use, until a later use of all of it."""
+
+
+@dataclass(eq=False, slots=True)
+class _Launch:
+    number: int
+    nbytes: float
+    held: dict[_Range, float] = field(default_factory=dict)
+    """The bytes that it moved of each range that it was the last to use."""
+
+
 class Cache:
     """Least recently used, by whole buffers."""
 
     def __init__(self, chip: Gpu) -> None:
         self._chip = chip
-        self._launches = 0
-        # A row for each range, the newest first: its start, its stop, the bytes of it that were
-        # moved, all that its launch moved, and minus that launch's number.
-        self._held = np.empty((0, 5))
+        self._counter = itertools.count()
+        self._ranges: dict[tuple[int, int], _Range] = {}
+        """The least recently used first."""
+        self._numbers: list[int] = []
+        """Of the launches that still hold a range, in order."""
+        self._held_bytes: list[float] = []
+        """For each of those launches, the sum of what it holds."""
 
     def run(self, nbytes: float, accesses: Sequence[Access]) -> Misses:
         """A launch's misses. Its bytes divide among its buffers by size.
@@ -65,28 +89,64 @@ class Cache:
         total = sum(stop - start for start, stop, _ in accesses)
         if not total:
             return misses_if_repeated(self._chip, nbytes)
-        self._launches += 1
-        missed, waits, rows = 0.0, [], {}
-        for (start, stop, reads), age in zip(accesses, self._take(accesses), strict=True):
+        ranges = [self._range(start, stop) for start, stop, _ in accesses]
+        ages = self._take(ranges)
+        missed, waits, launch = 0.0, [], _Launch(next(self._counter), nbytes)
+        for (start, stop, reads), used, age in zip(accesses, ranges, ages, strict=True):
             share = (stop - start) / total
             absent = miss_share(self._chip, age + nbytes / 2 if reads else nbytes)
             missed += share * absent
             waits += [absent] * reads
-            moved = min(stop - start, share * nbytes)
-            rows[start, stop] = start, stop, moved, nbytes, -self._launches
-        self._held = np.concatenate([list(rows.values()), self._held[:_MAX_RANGES]])
+            used.launch, launch.held[used] = launch, min(stop - start, share * nbytes)
+        self._numbers.append(launch.number)
+        self._held_bytes.append(sum(launch.held.values()))
+        while len(self._ranges) > _MAX_RANGES:
+            self._drop(next(iter(self._ranges.values())))
         if not waits:
             return Misses(missed, 0.0)
         return Misses(missed, max(waits) if self._chip.misses_overlap else sum(waits) / len(waits))
 
-    def _take(self, accesses: Sequence[Access]) -> list[float]:
+    def _range(self, start: int, stop: int) -> _Range:
+        """A plan uses the same ranges again and again, so their overlaps are found once."""
+        if (found := self._ranges.pop((start, stop), None)) is None:
+            found = _Range(start, stop)
+            others = [r for r in self._ranges.values() if r.start < stop and start < r.stop]
+            for old in others[:-_MAX_OVERLAPS]:
+                self._drop(old)
+            found.overlaps = set(others[-_MAX_OVERLAPS:])
+            for other in (found, *found.overlaps):
+                other.overlaps.add(found)
+        self._ranges[start, stop] = found
+        return found
+
+    def _take(self, ranges: Sequence[_Range]) -> list[float]:
         """The bytes moved since each range's last use. That use is then forgotten."""
-        starts, stops, _ = np.array(accesses, np.float64).T[:, :, None]
-        first, last, moved, by_its_launch, launch = self._held.T
-        kept = ~((starts <= first) & (last <= stops)).any(axis=0)
-        moved = moved * kept
-        by_later_launches = (moved.cumsum() - moved)[launch.searchsorted(launch)]
-        self._held = self._held[kept]
-        overlaps = (first < stops) & (starts < last)
-        ages = np.where(overlaps, by_later_launches + by_its_launch / 2, np.inf)
-        return ages.min(axis=1, initial=np.inf).tolist()  # type: ignore[no-any-return]
+        uses = [{other.launch for other in each.overlaps if other.launch} for each in ranges]
+        for each in ranges:
+            for other in each.overlaps:
+                if other.launch and each.start <= other.start and other.stop <= each.stop:
+                    self._forget(other)
+        return list(map(self._age, uses))
+
+    def _age(self, launches: set[_Launch]) -> float:
+        least = math.inf
+        for launch in sorted(launches, key=_NUMBER, reverse=True):
+            if (later := sum(self._held_bytes[bisect(self._numbers, launch.number) :])) >= least:
+                break
+            least = min(least, later + launch.nbytes / 2)
+        return least
+
+    def _drop(self, old: _Range) -> None:
+        self._forget(old)
+        del self._ranges[old.start, old.stop]
+        for other in old.overlaps - {old}:
+            other.overlaps.remove(old)
+
+    def _forget(self, used: _Range) -> None:
+        if (launch := used.launch) is None:
+            return
+        used.launch, index = None, bisect(self._numbers, launch.number) - 1
+        del launch.held[used]
+        self._held_bytes[index] = sum(launch.held.values())
+        if not launch.held:
+            del self._numbers[index], self._held_bytes[index]

@@ -145,3 +145,20 @@ def test_a_copy_hides_behind_a_kernel():
 
 def test_copies_both_ways_share_the_published_total():
     assert 2 * GIB / elapsed(upload, download, together=True) == pytest.approx(68.1e9, rel=0.01)
+
+
+def test_a_part_of_a_buffer_is_as_old_as_the_last_use_that_touched_it():
+    def missed(*earlier):
+        cache = Cache(S5000.gpu)
+        for start, stop in earlier:
+            cache.run(stop - start, [Access(start, stop, False)])
+        return cache.run(64, [Access(64, 128, True)]).of_bytes
+
+    flood, sliding = (GIB, 9 * GIB), [(start, start + 256) for start in range(100, 2000)]
+    assert missed((0, 100)) < 1e-3
+    assert missed((0, 64), (128, 256)) == 1
+    assert missed((0, 256), flood) > 0.99
+    assert missed((0, 256), flood, (100, 300)) < 1e-3
+    # A range that is used again and again takes its room once.
+    assert missed((0, 256), *[(GIB, GIB + (1 << 20))] * 1000) < 0.01
+    assert missed(*sliding[::-1]) < 1e-3
