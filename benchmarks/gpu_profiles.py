@@ -13,6 +13,7 @@ import argparse
 import statistics
 import sys
 from collections.abc import Container, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from msgspec import structs
@@ -76,13 +77,8 @@ def bench_rows(card: str) -> list[GpuRow]:
     return [row for row in rows if row.implementation == "musasim" or row.op == "matmul"]
 
 
-def benched(card: str, h200: Profile | None = None) -> Profile:
-    """What the card's own rows do not move stays as on the H200, which has the same chip."""
+def benched(card: str) -> Profile:
     base = structs.replace(without_fits(load_profile(card), FITTED), measured=())
-    if h200:
-        ours = (key for key in h200.provenance if key.startswith("implementation.musasim"))
-        values = {key: value_of(h200, key) for key in ours}
-        base = base.with_values(values, Provenance("assumed", "like-h200"))
     return fit(bench_rows(card), base, "bench")
 
 
@@ -130,7 +126,7 @@ def write(profile: Profile) -> None:
         section, _, name = key.rpartition(".")
         lines += [f"\n[{section}]"] * (section != table)
         table, (kind, source) = section, structs.astuple(profile.origin(key))
-        if source not in ("bench", "published", "both", "open", "like-h100", "like-h200"):
+        if source not in ("bench", "published", "both", "open", "like-h100"):
             source = "shared" if "shared" in source else "guess"
         text = field_for(key).format(float(f"{value:.4g}"))
         lines.append(f'{name} = {{ value = "{text}", kind = "{kind}", source = "{source}" }}')
@@ -165,8 +161,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--write", action="store_true")
     arguments = parser.parse_args()
-    h200 = benched("h200")
-    h100 = benched("h100", h200)
+    with ProcessPoolExecutor(2) as pool:
+        h100, h200 = pool.map(benched, ("h100", "h200"))
     fits = {"h100": with_published(h100), "h200": with_published(h200)}
     for card in ("a100", "b200"):
         fits[card] = fit(published_rows(card), like(h100, card), "published")

@@ -20,6 +20,7 @@ from tests.support import ROOT
 MEASURED = ROOT / "benchmarks"
 REPEATS = 50
 MAX_MEAN, MAX_WORST = 0.07, 0.15
+each_card = pytest.mark.parametrize("card", ["h100", "h200"])
 
 
 def microseconds(profile, name, batch, precision="fp16"):
@@ -65,17 +66,19 @@ def test_sampling_takes_longer_than_the_greedy_choice():
 
 
 @pytest.mark.slow
-def test_the_h200_profile_predicts_the_nine():
-    mean, worst = mean_and_worst("h200", "h200/models.csv")
+@each_card
+def test_a_built_in_profile_predicts_the_nine(card):
+    mean, worst = mean_and_worst(card, f"{card}/models.csv")
     assert mean <= MAX_MEAN
     assert worst <= MAX_WORST
 
 
 @pytest.mark.slow
-def test_it_predicts_them_in_float32():
-    mean, worst = mean_and_worst("h200", "h200/models-fp32.csv", "fp32")
-    assert mean < 0.10
-    assert worst < 0.22
+@each_card
+def test_it_predicts_them_in_float32(card):
+    mean, worst = mean_and_worst(card, f"{card}/models-fp32.csv", "fp32")
+    assert mean < 0.085
+    assert worst <= MAX_WORST
 
 
 @pytest.mark.slow
@@ -88,18 +91,20 @@ def test_a_new_calibration_meets_the_targets():
 
 
 @pytest.mark.slow
-def test_decoded_tokens_meet_the_targets():
-    measured = predicted_tokens.read_times(MEASURED / "h200/tokens.csv")
+@each_card
+def test_decoded_tokens_meet_the_targets(card):
+    measured = predicted_tokens.read_times(MEASURED / card / "tokens.csv")
     jobs = [job for job in measured if job.model == "llama-1b"]
-    simulated = predicted_tokens.simulated("h200", jobs)
+    simulated = predicted_tokens.simulated(card, jobs)
     errors = [abs(simulated[job].tpot_us / measured[job].tpot_us - 1) for job in jobs]
     assert statistics.mean(errors) <= MAX_MEAN
     assert max(errors) <= MAX_WORST
 
 
 @pytest.mark.slow
-def test_gemms_of_other_llm_sizes_are_within_a_tenth():
-    rows = read_text((MEASURED / "h200/llm-gemms.csv").read_text(), "llm-gemms.csv").rows
-    results = compare(rows, load_profile("h200"))
+@each_card
+def test_gemms_of_other_llm_sizes_are_within_a_tenth(card):
+    rows = read_text((MEASURED / card / "llm-gemms.csv").read_text(), "llm-gemms.csv").rows
+    results = compare(rows, load_profile(card))
     assert not any(found.fitted for found in results)
     assert statistics.mean(abs(found.error) for found in results) <= 0.10
