@@ -66,6 +66,8 @@ def _impossible_perftest(row: PerftestRow) -> str | None:
         return f"an RDMA MTU of {row.mtu} is impossible; give the path's, 256 to 4096"
     if row.qps == 0 or row.link_gbps == 0:
         return "0 queue pairs, or a link of 0 Gb/s, is impossible"
+    if any(math.isinf(extreme or 0) for extreme in (row.peak_gbps, row.min_us, row.max_us)):
+        return "an infinite peak, minimum or maximum is impossible"
     if row.tool and ("_lat" in row.tool) != (row.quantity == "time"):
         return f"{row.tool} does not measure {row.metric}"
     figure = f"{row.value:g} {row.unit}"
@@ -87,6 +89,8 @@ def _impossible_perftest(row: PerftestRow) -> str | None:
 
 
 def _impossible_collective(row: CollectiveRow) -> str | None:
+    if math.isinf(row.in_place_us or 0):
+        return "an infinite in-place time is impossible"
     if 0 in (row.nodes, row.gpus_per_node) or (row.nics_per_node == 0 and (row.nodes or 1) > 1):
         return "0 nodes, or 0 GPUs or NICs a node, is impossible"
     if row.ranks and row.nodes and row.nodes > row.ranks:
