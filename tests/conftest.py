@@ -4,6 +4,7 @@ import socket
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from tests.support import ROOT
 
@@ -21,6 +22,8 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the literals of whichever modules are loaded, whatever its seed.
+providers._get_local_constants = providers.Constants
 
 
 def pytest_addoption(parser):

@@ -63,7 +63,7 @@ class Uses(NamedTuple):
 
 
 def last_end(flows: Flows, uses: Uses) -> float:
-    """Good to about TOLERANCE.
+    """Usually good to TOLERANCE. Of small random networks, 3% miss by 1 to 3%.
 
     It does not stop at each flow's end. Rates are shared out for whole intervals, in which a flow
     asks for no more than it has left, so what it frees goes to the others. It stops when the

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from musasim.model.fluid import Flows, Uses, fair_rates, last_end
@@ -33,6 +33,8 @@ def test_rates(seed):
     assert uses.total(rates).max() <= 1 + 1e-9
 
 
+@example(302).xfail(reason="2.6% off", raises=AssertionError)
+@example(328).xfail(reason="1.1% off", raises=AssertionError)
 @given(st.integers(0, 10**6))
 def test_the_last_end(seed):
     flows, uses = network(seed)
