@@ -127,6 +127,14 @@ template <class Of, int Count>
 struct alignas(sizeof(Of) * Count < 16 ? sizeof(Of) * Count : 16) Pack {
     Of at[Count];
 };
+template <class To, class From, int Count>
+DEVICE Pack<To, Count> converted(const Pack<From, Count>& pack) {
+    Pack<To, Count> result;
+#pragma unroll
+    for (int e = 0; e < Count; e++) result.at[e] = convert<To>(pack.at[e]);
+    return result;
+}
+
 template <int Bytes> struct Word { typedef Pack<u32, Bytes / 4> Type; };
 template <> struct Word<1> { typedef u8 Type; };
 template <> struct Word<2> { typedef u16 Type; };

@@ -11,13 +11,6 @@
 
 typedef Pack<Wide, PACK> Values;
 
-template <class To, class From> DEVICE Pack<To, PACK> converted(const Pack<From, PACK>& pack) {
-    Pack<To, PACK> result;
-#pragma unroll
-    for (int e = 0; e < PACK; e++) result.at[e] = convert<To>(pack.at[e]);
-    return result;
-}
-
 // With STAGED, a row too long for registers is copied once to shared memory, for the passes to
 // read. A lane copies just the packs that it will read, so it need not wait for the others.
 DEVICE const T* stage(const Team& team, const T* line) {

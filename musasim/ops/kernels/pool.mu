@@ -24,9 +24,7 @@ extern "C" __global__ void pool(T* out, i64* indices, const T* x, const Window w
         Pack<Wide, PACK> result;
 #pragma unroll
         for (Wide& value : result.at) value = AVERAGE ? Wide(0) : Limits<Wide>::lowest();
-        Values y;
-#pragma unroll
-        for (int e = 0; e < PACK; e++) y.at[e] = convert<T>(result.at[e]);
+        Values y = converted<T>(result);
         const Bits neutral = bit_cast<Bits>(y);
         Index counted = 0, best = -1;
 #pragma unroll

@@ -80,9 +80,3 @@ constexpr int SCORE_RUNS = SLICE_KEYS / LANES / RUN, OUT_RUNS = VALUE / LANES / 
 template <int LENGTH> DEVICE int own_column(int run) {
     return (threadIdx.x % LANES + run * LANES) * LENGTH;
 }
-
-template <class To, int COUNT> DEVICE Pack<To, COUNT> converted(const Pack<f32, COUNT>& run) {
-    Pack<To, COUNT> result;
-    UNROLL for (int i = 0; i < COUNT; ++i) result.at[i] = convert<To>(run.at[i]);
-    return result;
-}

@@ -16,10 +16,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
                                             patch.channel, column_stride(problem.source));
         });
         UNROLL for (int i = 0; i < TO * TO; ++i) {
-            Pack<T, RUN> run;
-            UNROLL for (int lane = 0; lane < RUN; ++lane) {
-                run.at[lane] = convert<T>(places[i].at[lane]);
-            }
+            const Pack<T, RUN> run = converted<T>(places[i]);
             store_run<ACCESS>(transformed + i * problem.plane, problem.transformed, patch.number,
                               patch.channel, run);
         }
