@@ -22,7 +22,7 @@ from musasim.ops.operators.reductions import SOFTMAX
 from musasim.ops.passes.fusion import renumbered
 from musasim.ops.passes.program import Program, arguments, content, either_order, producer, rebuilt
 from musasim.ops.passes.projections import only_shifts
-from musasim.ops.passes.views import split_alike, split_axes, view_chain
+from musasim.ops.passes.views import split_alike, split_axes, view_chain, viewed_as
 from musasim.ops.registry import Operand
 from musasim.ops.values import Step, Value
 
@@ -43,7 +43,8 @@ def scale_after_matmul(program: Program, step: Step) -> Operand | None:
         return None
     epilogue: Expr = step.attributes["epilogue"]
     for place, factor in enumerate(step.operands[:2]):
-        source, *views = chain = view_chain(factor)
+        chain = view_chain(factor)
+        source = chain[0]
         quotient = arguments(source, "div")
         for x, by in [quotient] if quotient else either_order(source, "mul"):
             scale = scalar_of(by)
@@ -52,9 +53,7 @@ def scale_after_matmul(program: Program, step: Step) -> Operand | None:
                 continue
             if x.shape == source.shape and all(map(program.has_one_user, chain)):
                 inputs: list[Operand | None] = [*step.inputs]
-                inputs[place] = x
-                for view in filter(None, (value.step for value in views)):
-                    inputs[place] = rebuilt(view, [inputs[place]])
+                inputs[place] = viewed_as(x, chain)
                 sums = ex.operand(0, epilogue.operands[0])
                 scaled = epilogue.substitute({0: sums / scale if quotient else sums * scale})
                 return MATMUL.result(*inputs, epilogue=scaled)

@@ -20,7 +20,7 @@ from musasim.ops.operators.linear import (
 )
 from musasim.ops.operators.movement import RESHAPE, reshape
 from musasim.ops.passes.program import Program, cast_source, producer, rebuilt
-from musasim.ops.passes.views import view_chain
+from musasim.ops.passes.views import view_chain, viewed_as
 from musasim.ops.registry import Operand
 from musasim.ops.values import Step, Value
 
@@ -95,10 +95,7 @@ def narrow_early(program: Program, step: Step) -> Operand | None:
         return None
     if not producer(source, ELEMENTWISE) or not all(map(program.has_one_user, chain)):
         return None
-    moved = cast(source, result.dtype)
-    for view in filter(None, (value.step for value in chain[1:])):
-        moved = rebuilt(view, [moved])
-    return moved
+    return viewed_as(cast(source, result.dtype), chain)
 
 
 def fuse_epilogue(program: Program, step: Step) -> Operand | None:

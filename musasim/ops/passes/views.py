@@ -41,6 +41,13 @@ def view_chain(value: Value) -> list[Value]:
     return chain
 
 
+def viewed_as(source: Operand, chain: Sequence[Value]) -> Operand:
+    """Take the views of a `view_chain` of another source, of the same shape."""
+    for view in filter(None, (value.step for value in chain[1:])):
+        source = rebuilt(view, [source])
+    return source
+
+
 def split_axes(coarse: Sequence[int], fine: Sequence[int]) -> list[range] | None:
     """The axes of `fine` that each of `coarse` became, if a reshape between them only splits."""
     groups, start = [], 0
