@@ -17,7 +17,7 @@ import musasim.hardware
 from musasim import Call, Cluster
 from musasim.calibration.job_rows import architecture_of
 from musasim.calibration.serving import BOUNDS, MODEL, plans_for, repriced
-from musasim.hardware.loader import _built_in, load_profile
+from musasim.hardware.loader import FORMAT, _built_in, load_profile
 from musasim.hardware.parameters import ENGINES, Engine
 from musasim.hardware.profile import DEFAULT
 from musasim.hardware.schema import field_for
@@ -152,7 +152,7 @@ def fit_all_reduce(write):
 def save(name, engines):
     """`engines` has each parameter's value and source."""
     used = {source for own in engines.values() for _, source in own.values()}
-    lines = ["# `python benchmarks/serving_fit.py --write` writes this.", "format = 3", ""]
+    lines = ["# `python benchmarks/serving_fit.py --write` writes this.", f"format = {FORMAT}", ""]
     lines += ["[sources]", *(f'{key} = "{text}"' for key, text in SOURCES.items() if key in used)]
     for engine, own in engines.items():
         lines += ["", f"[engine.{engine}]"]

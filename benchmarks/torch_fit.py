@@ -15,7 +15,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from musasim.bridge.torch.timing.operators import work_of
-from musasim.hardware.loader import load_profile
+from musasim.hardware.loader import FORMAT, load_profile
 from musasim.hardware.parameters import Implementation
 from musasim.hardware.schema import field_for
 from musasim.model.cache import Misses, miss_share
@@ -146,7 +146,7 @@ def fitted(profile, measured, launches):
 
 
 def write(part, tables, kind, source):
-    lines = ["# benchmarks/torch_fit.py writes this.", "format = 3", "", "[sources]"]
+    lines = ["# benchmarks/torch_fit.py writes this.", f"format = {FORMAT}", "", "[sources]"]
     lines += [f'fit = "{source}"', 'guess = "a first guess, which the fit did not settle"']
     for table, fields in tables.items():
         lines += ["", f"[{table}]"]

@@ -16,7 +16,7 @@ from scipy.optimize import least_squares
 
 from musasim.calibration.training import BOUNDS, MODEL, step_model
 from musasim.cli.printing import print_table
-from musasim.hardware.loader import load_profile
+from musasim.hardware.loader import FORMAT, load_profile
 from musasim.hardware.parameters import FRAMEWORKS, Framework
 from musasim.hardware.schema import field_for
 from musasim.jobs.training.step import StepModel
@@ -126,7 +126,7 @@ def write(problem, solution):
     settled = {key for key, spread in zip(problem.keys, spreads, strict=True) if spread < 0.5}
     settled -= {k for k, v in values.items() if np.isclose(v, BOUNDS[k[0]], 0.01, 0).any()}
     for gpu in ("a100", "h100", "b200", "mthreads"):
-        lines = ["# benchmarks/training_fit.py writes this.", "format = 3", "", "[sources]"]
+        lines = ["# benchmarks/training_fit.py writes this.", f"format = {FORMAT}", "", "[sources]"]
         lines += [f'{name} = "{text}"' for name, text in SOURCES.items()]
         for framework in FRAMEWORKS:
             lines += ["", f"[framework.{framework}]"]
