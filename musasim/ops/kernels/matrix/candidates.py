@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from musasim.ops.context import Context
+from musasim.ops.dtypes import FLOAT32
 from musasim.ops.kernels.matrix.blas import blas_gemm, suits_blas
 from musasim.ops.kernels.matrix.depthwise import depthwise_convolution, is_depthwise, patches
 from musasim.ops.kernels.matrix.gemm import GemmProblem
@@ -51,7 +52,8 @@ def candidates(ctx: Context, problem: GemmProblem) -> list[Candidate[GemmProblem
         found.append(Candidate("phases", partial(phased_convolution, multiply=multiply)))
     for tile in winograd_tiles(problem):
         transformed = partial(winograd_convolution, tile=tile, multiply=multiply)
-        winograd = Candidate(f"winograd {tile}", transformed, rival=tile == 2, rounds=True)
+        rounds = tile > 2 or problem.a.dtype != FLOAT32
+        winograd = Candidate(f"winograd {tile}", transformed, rival=tile == 2, rounds=rounds)
         found.insert(0 if not tensor_cores and likely_to_gain(problem) else len(found), winograd)
     # Opening the library takes a while, so a small GEMM does not ask for it.
     device = device_to_tune(ctx, problem)

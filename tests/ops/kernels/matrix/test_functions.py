@@ -182,7 +182,8 @@ def test_winograd_is_finite_wherever_the_convolution_is(ctx, tile, dtype, pixel,
     expected = np.zeros(shape)
     expected[:, :, 1:4, :4] = np.array([1, 2, 2, 1]) * pixel * weight
     rounding = 40 * np.finfo(dtype).eps * abs(np.nan_to_num(pixel * weight, neginf=0, posinf=0))
-    np.testing.assert_allclose(read(out), expected, rtol=0, atol=float(rounding))
+    allowed = 0 if tile == 2 else float(rounding)
+    np.testing.assert_allclose(read(out), expected, rtol=0, atol=allowed)
 
 
 @pytest.mark.parametrize("biased", [False, True])
