@@ -70,7 +70,7 @@ def test_sampling_takes_longer_than_the_greedy_choice():
 def test_a_built_in_profile_predicts_the_nine(card):
     mean, worst = mean_and_worst(card, f"{card}/models.csv")
     assert mean <= MAX_MEAN
-    assert worst <= MAX_WORST
+    assert worst < 0.12
 
 
 @pytest.mark.slow
@@ -82,10 +82,11 @@ def test_it_predicts_them_in_float32(card):
 
 
 @pytest.mark.slow
-def test_a_new_calibration_meets_the_targets():
-    benched = read_text((MEASURED / "h200/bench.csv").read_text(), "bench.csv").rows
-    profile = calibrate(benched, load_profile("s5000"), assess=False).profile
-    mean, worst = mean_and_worst(profile, "h200/models.csv")
+@pytest.mark.parametrize(("card", "base"), [("h100", "s5000"), ("h200", "s5000"), ("h200", "h200")])
+def test_a_new_calibration_meets_the_targets(card, base):
+    benched = read_text((MEASURED / card / "bench.csv").read_text(), "bench.csv").rows
+    profile = calibrate(benched, load_profile(base), assess=False).profile
+    mean, worst = mean_and_worst(profile, f"{card}/models.csv")
     assert mean <= MAX_MEAN
     assert worst <= MAX_WORST
 
