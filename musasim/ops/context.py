@@ -33,7 +33,7 @@ def under_each_method(costs: Sequence[Cost], choice: Choice | None) -> list[Meth
     chosen, methods = choice or ((), [()])
     rest = list(costs)
     for cost in chosen:
-        if cost not in rest:  # The tuner weighed a stand-in, such as attention without its mask.
+        if cost not in rest:  # The tuner weighed a stand-in, such as attention at a fixed place.
             return [tuple(costs)]
         rest.remove(cost)
     return [(*rest, *method) for method in methods]
